@@ -12,8 +12,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from gradjax.core.decision import dropped_between
+from gradjax.core.decision import decision_of
 from gradjax.core.norms.measurement import measure
+from gradjax.core.numerics import counted
+from gradjax.core.registry import declare_alias
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.sharding.types import AxisName
 from gradjax.core.states import find
@@ -22,9 +24,13 @@ from gradjax.core.trees import Scalar, Tree, gradients, name_of, named_leaves, w
 from gradjax.training import outputs
 from gradjax.training.example_norms import example_norms as pure_example_norms
 from gradjax.training.gradients import value_and_grad as pure_value_and_grad
-from gradjax.training.normalizer import as_normalizer, init_normalizer, normalize_gradient
+from gradjax.training.normalizer import (
+    NORMALIZER,
+    as_normalizer,
+    init_normalizer,
+    normalize_gradient,
+)
 from gradjax.transforms.ema_rule import check_options
-from gradjax.transforms.guard_state import GuardState
 from gradjax.transforms.spike_skipping import SPIKE_STATES
 from gradjax.transforms.wrapping.agreement import agreed_norm
 from gradjax.transforms.wrapping.branching import select
@@ -78,6 +84,9 @@ class GradientNormalization(nnx.Module):
             axis_name=self.axis_name,
             sharded_over=self.sharded_over,
         )
+
+
+declare_alias(GradientNormalization, NORMALIZER)
 
 
 def value_and_grad(
@@ -212,11 +221,9 @@ def apply_gradients(
     call = Call(grads, params, extra_args, Output.new_params(params))
     params, new_opt_state = run_transform(optimizer.tx, call, opt_state)
 
-    dropped = dropped_between(opt_state, new_opt_state)
-    statistics = _statistics_after(dropped, model, stats, opt_state)
-    guards = find(new_opt_state, GuardState)
-    step = optimizer.step[...]
-    optimizer.step[...] = jnp.where(guards[0].overflowed, step, step + 1) if guards else step + 1
+    decision = decision_of(new_opt_state, opt_state)
+    statistics = _statistics_after(decision.dropped, model, stats, opt_state)
+    optimizer.step[...] = counted(optimizer.step[...], ~decision.overflowed)
     nnx.update(model, params, *statistics)
     nnx.update(optimizer.opt_state, nnx.state(new_opt_state))
 

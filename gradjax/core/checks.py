@@ -89,6 +89,16 @@ def on_host(function: str, tree: Any, fix: str) -> None:
         raise ValueError(f"{function} runs on the host. {fix}")
 
 
+def has_arrays(name: str, tree: Any) -> None:
+    """A state, as opposed to a transform or to an object that JAX cannot look into."""
+    leaves = jax.tree.leaves(tree)
+    if leaves and not any(hasattr(x, "shape") or isinstance(x, (int, float)) for x in leaves):
+        raise ValueError(
+            f"{name} must be a tree of arrays, got a {type(tree).__name__}. Pass a TrainState, an "
+            "optax state such as tx.init(params), an nnx.Optimizer or a restored checkpoint."
+        )
+
+
 def same_as_saved(name: str, setting: Any, saved: Any) -> None:
     """A setting that shapes a state, against what the shape of the given state implies."""
     if not is_traced(setting) and setting != saved:

@@ -6,12 +6,13 @@ arrives through any optax wrapper that lies between them.
 """
 
 import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-import optax
 
-from gradjax.core.states import walk
+from gradjax.core.numerics import LARGEST_COUNT
+from gradjax.core.states import Node, outermost, read, walk
 from gradjax.core.trees import Tree
 
 
@@ -21,15 +22,19 @@ class Decision(NamedTuple):
     Attributes:
         dropped: Whether the gradients were thrown away.
         kept: Whether they wait for a later update.
+        overflowed: Whether it was a guard that dropped them.
         after_spike: Whether the last batch that was judged for spikes was dropped. Unlike
             `dropped`, it lasts while the calls of the next batch are kept.
-        drops: How many calls have been dropped so far.
+        drops: How many calls one wrapper has dropped so far.
+        inner_may_drop: False if the wrapper knows that nothing inside it dropped this call.
     """
 
     dropped: Any = np.False_
     kept: Any = np.False_
+    overflowed: Any = np.False_
     after_spike: Any = np.False_
-    drops: Any = 0
+    drops: Any = None
+    inner_may_drop: Any = np.True_
 
     @property
     def applied(self) -> Any:
@@ -38,11 +43,11 @@ class Decision(NamedTuple):
 
     def around(self, inner: "Decision") -> "Decision":
         """A wrapper's decision together with those inside it, which count if it let the call in."""
-        return Decision(
-            dropped=self.dropped | (self.applied & inner.dropped),
+        return self._replace(
+            dropped=self.dropped | (self.applied & self.inner_may_drop & inner.dropped),
             kept=self.kept | (self.applied & inner.kept),
+            overflowed=self.overflowed | (self.applied & inner.overflowed),
             after_spike=self.after_spike | inner.after_spike,
-            drops=self.drops + inner.drops,
         )
 
     def beside(self, other: "Decision") -> "Decision":
@@ -51,35 +56,33 @@ class Decision(NamedTuple):
         return Decision(
             dropped=dropped,
             kept=~dropped & (self.kept | other.kept),
+            overflowed=self.overflowed | other.overflowed,
             after_spike=self.after_spike | other.after_spike,
-            drops=self.drops + other.drops,
         )
 
 
-@functools.singledispatch
-def decision_of(state: Tree) -> Decision:
+def decision_of(state: Tree, before: Tree = None) -> Decision:
     """The decision that a state of any shape has recorded.
 
-    A class of states that decides joins with `@decision_of.register(TheClass)`.
-    """
-    deciders = [node for _, node in walk(state, decides, nested=False)]
-    return functools.reduce(Decision.beside, map(decision_of, deciders), Decision())
-
-
-def decides(node: Any) -> bool:
-    """Whether the node's class is registered with `decision_of`."""
-    return decision_of.dispatch(type(node)) is not decision_of.registry[object]
-
-
-def dropped_between(before: Tree, after: Tree) -> Any:
-    """Whether the call that led from one state to the other was dropped.
-
     An optax wrapper may hold back the state inside it, whose flags then tell of an earlier call.
-    The count of drops is right even so.
+    Given the state from `before` the call, a drop counts only if it is new.
     """
-    return decision_of(after).drops != decision_of(before).drops
+    earlier = {node.place: node for node in walk(read(before))}
+
+    def of_node(node: Node) -> Decision:
+        own = _own(node)
+        if own.drops is not None and node.place in earlier:
+            # A counter that has reached its limit no longer tells, and the flag has to do.
+            is_new = (own.drops != _own(earlier[node.place]).drops) | (own.drops == LARGEST_COUNT)
+            own = own._replace(dropped=own.dropped & is_new, overflowed=own.overflowed & is_new)
+        return own.around(of_chain(node.inside))
+
+    def of_chain(nodes: Iterable[Node]) -> Decision:
+        deciders = outermost(nodes, lambda node: node.kind.decision)
+        return functools.reduce(Decision.beside, map(of_node, deciders), Decision())
+
+    return of_chain([state] if isinstance(state, Node) else read(state))
 
 
-@decision_of.register(optax.MultiStepsState)
-def _multi_steps_decision(state: optax.MultiStepsState) -> Decision:
-    return Decision(kept=state.mini_step != 0).around(decision_of(state.inner_opt_state))
+def _own(node: Node) -> Decision:
+    return node.kind.decision(node.state) if node.kind.decision else Decision()

@@ -9,9 +9,10 @@ from flax import struct
 from jax import Array
 
 from gradjax.core import checks
-from gradjax.core.numerics import as_count, float32, multiply, widen
-from gradjax.core.states import Report, find, report_of
-from gradjax.core.trees import Scalar, Tree, map_gradients, named_leaves
+from gradjax.core.numerics import as_count, counted, float32, multiply, widen
+from gradjax.core.registry import Flow, declare, saved_fields
+from gradjax.core.states import read, walk
+from gradjax.core.trees import Path, Scalar, Tree, map_gradients
 
 
 class LossScale(struct.PyTreeNode):
@@ -44,7 +45,7 @@ class LossScale(struct.PyTreeNode):
         finite = jnp.asarray(finite, bool)
         steps = optax.safe_increment(self.steps_since_change)
         clean_steps = jnp.where(finite, optax.safe_increment(self.clean_steps), 0)
-        overflows = self.overflows_since_shrink + (~finite).astype(jnp.int32)
+        overflows = counted(self.overflows_since_shrink, ~finite)
 
         grows = clean_steps >= self.scale_window
         ceiling = jnp.maximum(self.scale, self.max_loss_scale)
@@ -70,9 +71,25 @@ class LossScale(struct.PyTreeNode):
         )
 
 
-@report_of.register(LossScale)
-def _report(loss_scale: LossScale) -> Report:
-    return Report({"loss_scale": loss_scale.scale})
+def _reset(loss_scale: LossScale, scale: Scalar | None) -> dict[str, Any]:
+    if scale is None:
+        return {"hit_minimum": False}
+    return dict.fromkeys(saved_fields(LossScale), 0) | {"scale": scale}
+
+
+def _settings(loss_scale: LossScale) -> list[Path]:
+    """All of a static scale comes from the program."""
+    return [(field,) for field in saved_fields(LossScale) if loss_scale.scale_factor == 1]
+
+
+declare(
+    LossScale,
+    "the loss scale",
+    flow=Flow.PASSES,
+    metrics=lambda loss_scale: {"loss_scale": loss_scale.scale},
+    reset=_reset,
+    settings=_settings,
+)
 
 
 def dynamic_loss_scale(
@@ -211,13 +228,13 @@ def unscale(grads: Tree, state: Tree) -> Tree:
 
 def scale_in(state: Tree) -> Array | None:
     """The scale of the one `LossScale` in `state`, if there is one."""
-    found = find(state, LossScale)
+    found = [node for node in walk(read(state)) if node.is_a(LossScale)]
     if len(found) > 1:
         raise ValueError(
             f"state holds {len(found)} loss scales, and only one can scale the loss. Keep the "
             "outermost, or pass only the state of the optimizer that these gradients are for."
         )
-    if not found and any("overflows_since_shrink" in path for path, _ in named_leaves(state)):
+    if found and not isinstance(found[0].source, LossScale):
         raise ValueError(
             "state holds a loss scale as plain dicts, as from nnx.state or a checkpoint restored "
             "without a target. Pass the TrainState, optax state or nnx.Optimizer itself."
@@ -227,7 +244,7 @@ def scale_in(state: Tree) -> Array | None:
             f"state is the number {state!r}. Pass gradjax.static_loss_scale(scale), or None for no "
             "scaling."
         )
-    return found[0].scale if found else None
+    return found[0].state.scale if found else None
 
 
 def _start(scale: Scalar, **settings: Any) -> LossScale:

@@ -6,12 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from gradjax.core import checks
 from gradjax.core.trees import Scalar, Tree
 
 LARGEST_COUNT = 2**31 - 1
+# Stands for "no threshold yet", so that a healthy state holds only finite numbers.
+NO_THRESHOLD = float(jnp.finfo(jnp.float32).max)
 
 
 def widen(leaf: Any) -> Array:
@@ -38,6 +41,18 @@ def at_least_zero(setting: Scalar) -> Array:
 def as_count(limit: Any) -> Any:
     """A limit on an int32 counter. One that is larger than any count becomes the largest."""
     return limit if checks.is_traced(limit) else min(int(limit), LARGEST_COUNT)
+
+
+def counted(counter: Any, condition: Any) -> Array:
+    """The counter plus 1 if `condition` holds. It stops at the largest value of its dtype."""
+    dtype = jnp.result_type(counter)
+    has_room = counter < np.array(jnp.iinfo(dtype).max, dtype)
+    return jnp.where(condition & has_room, counter + 1, counter)
+
+
+def shown_threshold(threshold: Array) -> Array:
+    """A stored threshold as a metric."""
+    return jnp.where(threshold >= NO_THRESHOLD, jnp.inf, threshold)
 
 
 def multiply(leaf: Any, *factors: Scalar) -> Array:

@@ -1,66 +1,171 @@
-"""Finding things in a state of any shape, and how a state reports to `metrics`."""
+"""The one walk over a state, which may be live, an `nnx.State`, or restored as plain dicts."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from types import MappingProxyType
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jax.tree_util import all_leaves, keystr
 
-from gradjax.core.trees import Path, Tree, plain_path
+from gradjax.core.registry import Flow, Incident, Kind, Rank, kind_of, saved_fields
+from gradjax.core.trees import Path, Tree
 
-Node = TypeVar("Node")
-
-# Stands for "no threshold yet", so that a healthy state holds only finite numbers.
-NO_THRESHOLD = float(jnp.finfo(jnp.float32).max)
+# The names under which optax, and the wrappers that follow its habits, keep an inner state.
+USUAL_INNER = ("inner_state", "inner_opt_state", "opt_state", "base_optimizer_state")
 
 
-class Report(NamedTuple):
-    """What a state tells `metrics`, and the wrappers around it, about itself.
+@dataclasses.dataclass(eq=False)
+class Node:
+    """The state of one transform.
 
     Attributes:
-        values: The metrics.
-        group_names: The groups of leaves that `group_values` describes.
-        group_values: Metrics with one value for each group, on their last axis.
-        wraps: The state of an inner transform that receives the same gradients.
-        passive: Whether the transform returns its updates as they came.
-        plain_norm: Whether `grad_norm`, if it is among the values, is the usual Euclidean one.
-        reads_each_leaf: Whether the transform needs the norm of each leaf, and not just the total.
+        place: Its path in the whole tree.
+        source: The state as it stands there.
+        fields: The children of `source`.
+        outer: The nodes around it, outermost first.
+        view: What `state` does to each array.
+        inside: The nodes directly in it, a chain in its order.
     """
 
-    values: dict[str, Array]
-    group_names: tuple[str, ...] = ()
-    group_values: Mapping[str, Array] = MappingProxyType({})
-    wraps: Tree = None
-    passive: bool = False
-    plain_norm: bool = True
-    reads_each_leaf: bool = False
+    place: Path
+    kind: Kind
+    source: Any
+    fields: dict[str, Any]
+    outer: tuple["Node", ...]
+    view: Callable[[Any], Any]
+    inside: list["Node"] = dataclasses.field(default_factory=list)
+
+    @functools.cached_property
+    def state(self) -> Any:
+        """The state as its declared class, with bare arrays in all but its inner and mirror fields.
+
+        A checkpoint has no static fields, so for a restored state they are `None`.
+        """
+        return _as_declared(self.source, self.view)
+
+    @property
+    def rank(self) -> Rank | None:
+        """Its rank, if it is a wrapper."""
+        return self.kind.order.rank if self.kind.order else None
+
+    def incident(self) -> Incident | None:
+        """What it has to tell `explain`. Its arrays must be on the host."""
+        return self.kind.incident(self) if self.kind.incident else None
+
+    def is_a(self, cls: Any) -> bool:
+        """Whether the state is of that class, or was restored from one with its fields."""
+        own = self.kind.cls if isinstance(self.source, Mapping) else type(self.source)
+        return own is not None and issubclass(own, cls)
 
 
-@functools.singledispatch
-def report_of(state: Any) -> Report:
-    """The report of one state. A class of states joins with `@report_of.register(TheClass)`."""
-    return Report({})
+def read(
+    tree: Tree,
+    *,
+    everywhere: bool = True,
+    foreign_fields: Collection[frozenset[str]] = (),
+    view: Callable[[Any], Any] = lambda array: array,
+) -> list[Node]:
+    """The outermost states in a tree.
+
+    Args:
+        tree: Any tree.
+        everywhere: Whether to search the fields that no declaration covers, such as those that a
+            subclass adds to a train state. What is found there stands beside their owner.
+        foreign_fields: The fields of foreign states that plain dicts may stand for.
+        view: As in `Node`.
+    """
+
+    def visit(source: Tree, place: Path, outer: tuple[Node, ...]) -> Iterator[Node]:
+        fields = fields_of(source) or {}
+        if is_chain(source, fields):
+            for number in sorted(map(int, fields)):
+                if number and str(number - 1) not in fields:
+                    # An `nnx.State` leaves out a member that has no arrays.
+                    yield from visit(None, (*place, str(number - 1)), outer)
+                yield from visit(fields[str(number)], (*place, str(number)), outer)
+            return
+        kind = kind_of(source, fields) or _foreign(source, fields, foreign_fields)
+        node = Node(place, kind, source, fields, outer, view)
+        declared = saved_fields(kind.cls) if kind.cls else ()
+        beside: list[Node] = []
+        # A restored dict is sorted, so the order is taken from the class.
+        for name in filter(fields.__contains__, dict.fromkeys([*declared, *fields])):
+            child = fields[name]
+            if name in kind.inner_by_name:
+                for label, member in (fields_of(child) or {}).items():
+                    node.inside += visit(member, (*place, name, label), (*outer, node))
+            elif name in kind.inner or (name in kind.parts and fields_of(child)):
+                node.inside += visit(child, (*place, name), (*outer, node))
+            elif everywhere and name not in declared and fields_of(child):
+                beside += visit(child, (*place, name), outer)
+        yield from (node, *beside)
+
+    return list(visit(tree, (), ()))
 
 
-def has_report(node: Any) -> bool:
-    """Whether the node's class is registered with `report_of`."""
-    return report_of.dispatch(type(node)) is not report_of.registry[object]
+def walk(nodes: Iterable[Node]) -> Iterator[Node]:
+    """The nodes and all that is inside them, outer ones first."""
+    for node in nodes:
+        yield node
+        yield from walk(node.inside)
 
 
-def first_to_act(state: Tree) -> Any:
-    """The first state in a chain whose transform may change the updates."""
-    if type(state) is tuple:
-        return next((first for first in map(first_to_act, state) if first is not None), None)
-    return None if report_of(state).passive else state
+def outermost(nodes: Iterable[Node], wanted: Callable[[Node], Any]) -> Iterator[Node]:
+    """The wanted nodes that lie in no other wanted one."""
+    for node in nodes:
+        yield from [node] if wanted(node) else outermost(node.inside, wanted)
 
 
-def shown_threshold(threshold: Array) -> Array:
-    """A stored threshold as a metric."""
-    return jnp.where(threshold >= NO_THRESHOLD, jnp.inf, threshold)
+def receivers(nodes: Iterable[Node]) -> Iterator[Node]:
+    """Of the members of a chain and all inside them, those that get its input unchanged."""
+    for node in nodes:
+        yield node
+        if node.kind.flow is Flow.WRAPS:
+            yield from receivers(node.inside)
+        if node.kind.flow is not Flow.PASSES:
+            return
+
+
+def input_norm(nodes: Iterable[Node]) -> Any:
+    """The Euclidean norm of a chain's input, if any transform in it has measured that."""
+    found = (node.kind.metrics(node.state) for node in receivers(nodes) if node.kind.plain_norm)
+    return next((values["grad_norm"] for values in found if "grad_norm" in values), None)
+
+
+def find(tree: Tree, cls: Any) -> list[Any]:
+    """Every state of one declared class, as `Node.state` gives it."""
+    return [node.state for node in walk(read(tree)) if node.is_a(cls)]
+
+
+def fields_of(tree: Tree) -> dict[str, Any] | None:
+    """The children of a node by name. It is `None` for an array, bare or in one of Flax's boxes."""
+    if all_leaves([tree]):
+        return None
+    children = jax.tree.leaves_with_path(tree, is_leaf=lambda node: node is not tree)
+    fields = {keystr(key_path, simple=True): child for key_path, child in children}
+    return None if list(fields) == ["value"] and all_leaves(fields.values()) else fields
+
+
+def is_chain(tree: Tree, fields: Mapping[str, Any]) -> bool:
+    """Whether the node is a chain. A restored one may be a dict with numbers for keys."""
+    return type(tree) in (tuple, list) or (bool(fields) and all(map(str.isdecimal, fields)))
+
+
+def arrays_in(tree: Tree, place: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Every leaf with its path, which is the same in each form of a state."""
+    fields = fields_of(tree)
+    if fields is None:
+        yield place, jax.tree.leaves(tree)[0]
+    for name, child in (fields or {}).items():
+        yield from arrays_in(child, (*place, name))
+
+
+def with_arrays(tree: Tree, arrays: Mapping[Path, Any]) -> Tree:
+    """The tree in the form that it has, with `arrays` at their paths."""
+    leaves = [arrays.get(path, leaf) for path, leaf in arrays_in(tree)]
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
 def unbox(tree: Tree) -> Tree:
@@ -68,35 +173,44 @@ def unbox(tree: Tree) -> Tree:
     return map_nodes(lambda variable: variable.get_value(), tree, nnx.Variable)
 
 
-def walk(
-    state: Tree, wanted: Callable[[Any], bool], place: Path = (), *, nested: bool = True
-) -> Iterator[tuple[Path, Any]]:
-    """Every wanted node with its place: outer ones first, and a chain in its order.
-
-    With `nested=False` it does not look inside a wanted node.
-    """
-    if wanted(state):
-        yield place, state
-        if not nested:
-            return
-    below = jax.tree.leaves_with_path(
-        state, is_leaf=lambda node: node is not state and wanted(node)
-    )
-    for path, node in below:
-        if node is not state and wanted(node):
-            yield from walk(node, wanted, place + plain_path(path), nested=nested)
-
-
-def find(state: Tree, kind: type[Node] | tuple[type[Node], ...]) -> list[Node]:
-    """Every node of one class."""
-    return [unbox(node) for _, node in walk(state, lambda node: isinstance(node, kind))]
-
-
-def map_nodes(function: Callable[..., Any], state: Tree, kind: Any, *others: Tree) -> Tree:
+def map_nodes(function: Callable[..., Any], state: Tree, cls: Any, *others: Tree) -> Tree:
     """Replaces each outermost node of one class by `function(node, *nodes of the others)`."""
     return jax.tree.map(
-        lambda node, *twins: function(node, *twins) if isinstance(node, kind) else node,
+        lambda node, *twins: function(node, *twins) if isinstance(node, cls) else node,
         state,
         *others,
-        is_leaf=lambda node: isinstance(node, kind),
+        is_leaf=lambda node: isinstance(node, cls),
     )
+
+
+def _foreign(source: Tree, fields: dict[str, Any], known: Collection[frozenset[str]]) -> Kind:
+    """What is assumed of an undeclared node: it is a dict of states, or its arrays are moments."""
+    inner = tuple(name for name in fields if name in USUAL_INNER)
+    is_state = inner or hasattr(source, "_fields") or dataclasses.is_dataclass(source)
+    if (
+        not is_state
+        and frozenset(fields) not in known
+        and None not in map(fields_of, fields.values())
+    ):
+        inner = tuple(fields)
+    return Kind(None, ", ".join(sorted(fields)), inner=inner, moments=tuple(fields))
+
+
+def _as_declared(tree: Tree, view: Callable[[Any], Any]) -> Any:
+    fields = fields_of(tree)
+    if fields is None:
+        return view(jax.tree.leaves(tree)[0])
+    kind = kind_of(tree, fields)
+    if kind is None:
+        if isinstance(tree, Mapping):
+            return {name: _as_declared(child, view) for name, child in fields.items()}
+        return jax.tree.map(view, unbox(tree))
+
+    def value_of(name: str) -> Any:
+        if name not in fields:
+            return getattr(tree, name, None)
+        is_large = name in kind.inner + kind.inner_by_name + kind.mirrors
+        return fields[name] if is_large else _as_declared(fields[name], view)
+
+    names = getattr(kind.cls, "_fields", None) or kind.cls.__dataclass_fields__
+    return kind.cls(**{name: value_of(name) for name in names})

@@ -105,5 +105,6 @@ def encode_names(names: list[str]) -> Array:
 
 def decode_names(text: Any) -> list[str]:
     """The names that `encode_names` was given."""
-    lines = np.asarray(text).tobytes().decode().split("\n")
+    # Under `vmap` or `pmap`, each member holds the same text.
+    lines = np.reshape(text, (-1, np.shape(text)[-1]))[0].tobytes().decode().split("\n")
     return [line.replace("\0", "\n") for line in lines]

@@ -1,13 +1,16 @@
 """A run's metrics as series, read from what a training loop has collected."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-# The metrics whose keys go on with the name of a group, which may be anything.
-_FOR_EACH_GROUP = ("grad_norm", "param_norm", "update_norm", "update_ratio", "noise_scale")
+# The key of a group's metric: the name of a state if there are several, the metric and the group.
+_OF_A_GROUP = re.compile(
+    r"(.*?/)??(grad_norm|param_norm|update_norm|update_ratio|noise_scale)/(.+)"
+)
 
 
 class History(NamedTuple):
@@ -32,14 +35,17 @@ class History(NamedTuple):
                 "history must be a list with one dict for each step, or a dict of series of one "
                 "length."
             )
+        means = {key: _means(values) for key, values in columns.items()}
         series = {}
         by_group: dict[str, dict[str, np.ndarray]] = {}
-        for key, values in columns.items():
-            name, _, group = key.partition("/")
-            if group and name in _FOR_EACH_GROUP:
-                by_group.setdefault(name, {})[group] = _means(values)
+        for key, values in means.items():
+            if _is_repeat(key, means):
+                continue
+            if parts := _OF_A_GROUP.fullmatch(key):
+                owner, name, group = parts.groups("")
+                by_group.setdefault(name, {})[owner + group] = values
             else:
-                series[key] = _means(values)
+                series[key] = values
         count = next(iter(lengths), None) or 0
         return cls(series.get("step", np.arange(1, count + 1)), series, by_group)
 
@@ -60,6 +66,13 @@ class History(NamedTuple):
     def _any(self, keys: list[str]) -> np.ndarray:
         flags = [self.series[key] > 0 for key in keys if key in self.series]
         return np.any([np.zeros(len(self.steps), bool), *flags], axis=0)
+
+
+def _is_repeat(key: str, series: dict[str, np.ndarray]) -> bool:
+    """Whether a key with a path in front holds the same figures as a plainer one."""
+    plainer = [key.partition("/")[2], f"batch_{key.rpartition('/')[2]}"]
+    twins = [series[other] for other in plainer if "/" in key and other in series]
+    return any(np.array_equal(series[key], twin, equal_nan=True) for twin in twins)
 
 
 def _columns(history: Any) -> dict[str, Any]:

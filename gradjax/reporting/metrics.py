@@ -1,28 +1,19 @@
 """Collecting what the parts of a state say about themselves."""
 
+import itertools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-import optax
-from flax.training import train_state
 from jax import Array
 
 from gradjax.core import checks
-from gradjax.core.decision import decides, decision_of
+from gradjax.core.decision import decision_of
+from gradjax.core.registry import Flow, Rank, is_from_optax
 from gradjax.core.sharding.types import on_host
-from gradjax.core.states import (
-    Report,
-    find,
-    first_to_act,
-    has_report,
-    map_nodes,
-    report_of,
-    unbox,
-    walk,
-)
-from gradjax.core.trees import Path, Tree
-from gradjax.transforms.batching.batch import Batch, BatchCounts
+from gradjax.core.states import Node, input_norm, read, receivers, walk
+from gradjax.core.trees import Tree, name_of
 
 
 def metrics(state: Tree) -> dict[str, Array]:
@@ -30,13 +21,15 @@ def metrics(state: Tree) -> dict[str, Array]:
 
     The keys depend only on the state's structure, so they are the same at every step and under
     `jit`. Where two parts use one key, the outermost or first keeps it and the other gets its
-    path as a prefix. A transform keeps its old figures on a call that does not reach it.
+    path as a prefix. A dict of states gives the keys of each under `<name>/` too. A transform
+    keeps its old figures on a call that does not reach it.
 
     Outside `jit`, the figures of `track_layers` come to the host in one transfer, as NumPy scalars.
     That waits for the step, but is far cheaper than returning hundreds of arrays from it.
 
     Args:
         state: A `TrainState`, an optax state, an `nnx.Optimizer`, a `LossScale` or a tree of them.
+            It may also be an `nnx.State`, or a checkpoint that was restored as plain dicts.
 
     Examples:
         >>> tx = gradjax.skip_nonfinite(gradjax.clip_by_global_norm(1.0))
@@ -47,50 +40,84 @@ def metrics(state: Tree) -> dict[str, Array]:
         >>> float(metrics["clip_factor"])
         0.25
     """
-    found: dict[str, Any] = {}
-    # The states that receive the very gradients whose norm a wrapper has reported.
-    measured: list[Any] = []
-    # The places of the outermost wrappers, each of which speaks for all the decisions inside it.
-    deciders: list[Path] = []
-    for place, node in walk(unbox(_without_weights(state)), has_report):
-        report = report_of(node)
-        values = dict(report.values)
-        repeats = any(node is other for other in measured)
-        if report.wraps is not None and (repeats or "grad_norm" in values):
-            measured.append(first_to_act(report.wraps))
-        if repeats and report.plain_norm:
-            values.pop("grad_norm", None)
-        if decides(node) and not any(place[: len(outer)] == outer for outer in deciders):
-            deciders.append(place)
-            values |= _decision_metrics(node)
-        # A copy outlives the donation of the state.
-        values = {key: jnp.array(value) for key, value in values.items()}
-        for key, value in (values | _group_metrics(report)).items():
-            found["/".join((*place, key)) if key in found else key] = value
+    nodes = read(state)
+    figures = [(node, values) for node, values in _figures(nodes) if values]
+    if not figures:
+        checks.has_arrays("state", state)
+    found = _keyed(figures, depth=0)
+    if isinstance(state, Mapping) and nodes and nodes[0].kind.cls is None:
+        for name in dict.fromkeys(node.place[0] for node, _ in figures):
+            own = [(node, values) for node, values in figures if node.place[0] == name]
+            found = {f"{name}/{key}": x for key, x in _keyed(own, depth=1).items()} | found
     return found
 
 
-def _without_weights(state: Tree) -> Tree:
-    """The state without the usual trees of weights, whose search would take most of the time."""
-    state = map_nodes(lambda own: own.replace(params=None), state, train_state.TrainState)
-    with_weights = (optax.ScaleByAdamState, optax.TraceState, Batch)
-    return map_nodes(lambda _: optax.EmptyState(), state, with_weights)
-
-
-def _decision_metrics(state: Tree) -> dict[str, Array]:
-    decision = decision_of(state)
-    if find(state, BatchCounts):
-        return {"dropped": decision.dropped, "updated": decision.applied}
-    return {"dropped": decision.dropped}
-
-
-def _group_metrics(report: Report) -> dict[str, Any]:
-    """One scalar for each figure and group."""
+def _keyed(figures: list[tuple[Node, dict[str, Any]]], depth: int) -> dict[str, Any]:
+    """All figures in one dict. A path in a key leaves out its first `depth` names."""
     found: dict[str, Any] = {}
-    for key, vector in report.group_values.items():
+    for node, values in figures:
+        place = node.place[depth:]
+        for key, value in values.items():
+            if not key.endswith("/"):
+                found["/".join((*place, key)) if key in found else key] = value
+            elif place or not depth:
+                found[key + name_of(place)] = value
+    return found
+
+
+def _figures(nodes: list[Node]) -> Iterator[tuple[Node, dict[str, Any]]]:
+    """Each state's own figures. A key that ends with a slash is to go on with the state's path."""
+    # The states that receive the very gradients whose norm a wrapper has reported.
+    repeats: list[Node] = []
+    for node in walk(nodes):
+        if node.kind.cls is None or (is_from_optax(node.kind.cls) and not node.kind.decision):
+            continue
+        values = node.kind.metrics(node.state)
+        if "grad_norm" in values and node.kind.flow is Flow.WRAPS:
+            # A released key stays, and behind one of optax's wrappers a repeat has always had one.
+            repeats += itertools.takewhile(
+                lambda inner: not is_from_optax(inner.kind.cls), receivers(node.inside)
+            )
+        if node in repeats and node.kind.plain_norm:
+            values.pop("grad_norm", None)
+        if node.kind.decision and not any(outer.kind.decision for outer in node.outer):
+            values |= _of_all_inside(node)
+        # A copy outlives the donation of the state.
+        yield node, {key: jnp.array(value) for key, value in values.items()} | _by_group(node)
+
+
+def _of_all_inside(outermost: Node) -> dict[str, Any]:
+    """The figures that do not depend on how the wrappers in the outermost one are nested."""
+    decision = decision_of(outermost)
+    values = {"dropped": decision.dropped}
+    for node in walk([outermost]):
+        if node.rank is Rank.SPIKES and node.kind.decision:
+            values["spikes"] = values.get("spikes", 0) + node.kind.decision(node.state).drops
+        if node.kind.gathered:
+            # Of nested batches, the innermost is the one that the optimizer gets.
+            values["updated"] = decision.applied
+            values["batch_loss"] = node.kind.gathered(node.state)[1]
+            values["batch_grad_norm"] = _batch_norm(node)
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _batch_norm(gatherer: Node) -> Array | None:
+    norm = input_norm(gatherer.inside)
+    for node in receivers(gatherer.inside):
+        groups = node.kind.by_group(node.state)[1] if node.kind.by_group else {}
+        if norm is None and "grad_norm" in groups:
+            norm = jnp.linalg.norm(groups["grad_norm"], axis=-1)
+    return norm
+
+
+def _by_group(node: Node) -> dict[str, Any]:
+    """One scalar for each figure and group."""
+    names, vectors = node.kind.by_group(node.state) if node.kind.by_group else ((), {})
+    found: dict[str, Any] = {}
+    for key, vector in vectors.items():
         if checks.is_traced(vector):
             scalars: Any = jnp.unstack(vector, axis=-1)
         else:
             scalars = np.moveaxis(on_host(vector), -1, 0).copy()
-        found.update(zip([f"{key}/{name}" for name in report.group_names], scalars, strict=True))
+        found.update(zip([f"{key}/{name}" for name in names], scalars, strict=True))
     return found

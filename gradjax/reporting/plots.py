@@ -19,10 +19,12 @@ _DRAWN_OVER = {
     "skip_threshold": "grad_norm",
     "loss_threshold": "loss",
     "batch_size": "noise_scale",
+    "batch_grad_norm": "grad_norm",
+    "batch_loss": "loss",
 }
 _NOT_DRAWN = (
     *("skipped", "skipped_steps", "diverged", "dropped"),
-    *("updated", "calls_per_update", "step"),
+    *("updated", "calls_per_update", "spikes", "step"),
 )
 _HEAT_MAPS = ("grad_norm", "update_ratio")
 _MOST_ROW_LABELS = 25
@@ -96,9 +98,9 @@ def _panels(run: History) -> dict[str, dict[str, np.ndarray]]:
     for key in sorted(run.series, key=rank):
         base = _base(key)
         values = run.series[key]
-        if base == "batch_size":
-            # It is 0 until the first update.
-            values = np.where(values > 0, values, np.nan)
+        if base.startswith("batch_") and base in _DRAWN_OVER:
+            # It is 0 until it is known.
+            values = np.where(values != 0, values, np.nan)
         if base in _NOT_DRAWN or (base in _DRAWN_OVER and not np.isfinite(values).any()):
             continue
         title = _DRAWN_OVER.get(base, base if base in _FIRST[1:] else key)

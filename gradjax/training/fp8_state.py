@@ -7,10 +7,10 @@ import optax
 from jax import Array
 
 from gradjax.core.decision import Decision
-from gradjax.core.states import find
+from gradjax.core.registry import Flow, declare
+from gradjax.core.states import read, walk
 from gradjax.core.stats import GradientStats
 from gradjax.core.trees import Leaves, Tree
-from gradjax.transforms.batching.batch import Batch
 
 
 class PendingFp8State(NamedTuple):
@@ -24,9 +24,17 @@ class PendingFp8State(NamedTuple):
     inner_state: Tree
 
 
+declare(
+    PendingFp8State,
+    "the fp8 state of the batch that is being gathered",
+    inner=("inner_state",),
+    flow=Flow.WRAPS,
+)
+
+
 def with_room(tx_state: Tree, fp8_state: Leaves) -> Tree:
     """The `opt_state` of a train state: that of `tx`, with room for pending values if needed."""
-    if not fp8_state or not find(tx_state, (Batch, optax.MultiStepsState)):
+    if not fp8_state or not _open_calls(tx_state):
         return tx_state
     return PendingFp8State([jnp.zeros_like(leaf) for leaf in fp8_state.values()], tx_state)
 
@@ -55,8 +63,14 @@ def after_call(
         path: jnp.where(is_used, jnp.maximum(pending, new[path]), pending)
         for path, pending in zip(old, opt_state.pending_fp8, strict=True)
     }
-    calls = [batch.batch_calls for batch in find(tx_state, Batch)]
-    calls += [steps.mini_step for steps in find(tx_state, optax.MultiStepsState)]
-    is_gathering = jnp.stack(calls).any()
-    pending = [jnp.where(is_gathering, leaf, 0) for leaf in largest.values()]
+    had_calls = jnp.stack(_open_calls(opt_state)) > 0
+    has_calls = jnp.stack(_open_calls(tx_state)) > 0
+    # There is one maximum for all levels of nested batches, so a dropped batch clears all of it.
+    lost_batch = decision.dropped & jnp.any(had_calls & ~has_calls)
+    pending = [jnp.where(has_calls.any() & ~lost_batch, leaf, 0) for leaf in largest.values()]
     return optax.tree.where(decision.applied, largest, old), PendingFp8State(pending, tx_state)
+
+
+def _open_calls(state: Tree) -> list[Array]:
+    """For each wrapper that gathers calls, how many it holds."""
+    return [node.kind.gathered(node.state)[0] for node in walk(read(state)) if node.kind.gathered]

@@ -12,6 +12,7 @@ from jax.tree_util import KeyPath
 
 from gradjax.core.norms.measurement import measure
 from gradjax.core.numerics import divide, multiply, root, widen
+from gradjax.core.registry import declare
 from gradjax.core.sharding import collectives, types
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.sharding.types import Axes, AxisName
@@ -35,6 +36,15 @@ class Normalizer(struct.PyTreeNode):
     """
 
     square_avg: Array
+
+
+def _metrics(normalizer: Normalizer) -> dict[str, Array]:
+    # Restored as dicts, the moments of another library's RMSprop can have the same one field.
+    is_ours = hasattr(normalizer.square_avg, "shape")
+    return {"normalizer/": jnp.sqrt(normalizer.square_avg)} if is_ours else {}
+
+
+NORMALIZER = declare(Normalizer, "a normalizer", metrics=_metrics, moments=("square_avg",))
 
 
 class _Tracked(Normalizer):

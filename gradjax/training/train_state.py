@@ -10,16 +10,18 @@ from flax import struct
 from flax.training import train_state
 
 from gradjax.core import fp8
-from gradjax.core.decision import Decision, decision_of
+from gradjax.core.decision import decision_of
 from gradjax.core.loss_scale import LossScale
+from gradjax.core.numerics import counted
+from gradjax.core.optax_states import TRAIN_STATE
+from gradjax.core.registry import declare
 from gradjax.core.sharding.layout import Layout
-from gradjax.core.states import Report, report_of
 from gradjax.core.stats import GradientStats
 from gradjax.core.trees import Tree
 from gradjax.training import fp8_state
 from gradjax.training.statistics import keep_finite
 from gradjax.transforms.guard import Guard, SkipNonfinite
-from gradjax.transforms.guard_state import GuardState, SkipNonfiniteState
+from gradjax.transforms.guard_state import GUARD, GuardState, SkipNonfiniteState
 from gradjax.transforms.wrapping.branching import conform, select
 from gradjax.transforms.wrapping.call import Call, Output
 
@@ -126,7 +128,10 @@ class TrainState(train_state.TrainState):
         limit, layout = self.guard_settings
         fp8_leaves = fp8.state_leaves(grads)
         guard = SkipNonfinite(self.tx, layout, limit, fp8_state=fp8_leaves)
-        trained, guarded = guard.run(call, _guarded(self))
+        tx_state = fp8_state.state_of_tx(self.opt_state)
+        trained, guarded = guard.run(
+            call, SkipNonfiniteState(self.guard, self.loss_scale, tx_state)
+        )
         decision = decision_of(guarded)
 
         fp8_leaves, opt_state = fp8_state.after_call(
@@ -142,7 +147,7 @@ class TrainState(train_state.TrainState):
             new = keep_finite(conform(value, old, name), old, layout.peers(call.grads))
             fields[name] = select(decision.dropped, old, new)
         return self.replace(
-            step=jnp.where(guarded.guard.overflowed, self.step, self.step + 1),
+            step=counted(self.step, ~guarded.guard.overflowed),
             params=fp8.joined(self.params, trained, fp8_leaves),
             opt_state=opt_state,
             loss_scale=guarded.loss_scale,
@@ -172,17 +177,13 @@ class TrainState(train_state.TrainState):
 
 _OWN_FIELDS = {field.name for field in dataclasses.fields(TrainState)}
 
-
-def _guarded(state: TrainState) -> SkipNonfiniteState:
-    """The parts of a train state that `skip_nonfinite` would hold."""
-    return SkipNonfiniteState(state.guard, state.loss_scale, fp8_state.state_of_tx(state.opt_state))
-
-
-@report_of.register(TrainState)
-def _report(state: TrainState) -> Report:
-    return report_of(_guarded(state))
-
-
-@decision_of.register(TrainState)
-def _decision(state: TrainState) -> Decision:
-    return decision_of(_guarded(state))
+declare(
+    TrainState,
+    TRAIN_STATE.title,
+    like=GUARD,
+    marks=(*TRAIN_STATE.marks, *GUARD.parts),
+    inner=TRAIN_STATE.inner,
+    mirrors=TRAIN_STATE.mirrors,
+    moments=TRAIN_STATE.moments,
+    counts_calls=TRAIN_STATE.counts_calls,
+)

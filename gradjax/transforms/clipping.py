@@ -11,10 +11,10 @@ from gradjax.core import checks
 from gradjax.core.norms import tree_norms
 from gradjax.core.numerics import float32
 from gradjax.core.prefix import Prefix, is_function, per_leaf
+from gradjax.core.registry import declare
 from gradjax.core.sharding import collectives, types
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.sharding.types import Axes, AxisName
-from gradjax.core.states import Report, report_of
 from gradjax.core.trees import Leaves, Path, Scalar, Tree, gradients, map_gradients, name_of
 from gradjax.transforms.clip_factor import clip_factor
 from gradjax.transforms.wrapping import context
@@ -33,9 +33,10 @@ class CustomClipState(ClipState):
     """The same, for a norm that can differ from the one that a guard takes."""
 
 
-@report_of.register(ClipState)
-def _report(state: ClipState) -> Report:
-    return Report(state._asdict(), plain_norm=not isinstance(state, CustomClipState))
+_CLIP = declare(
+    ClipState, "the metrics of a clip", metrics=ClipState._asdict, is_interchangeable=True
+)
+declare(CustomClipState, _CLIP.title, like=_CLIP, plain_norm=False)
 
 
 def clip_by_global_norm(

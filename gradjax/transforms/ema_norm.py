@@ -10,9 +10,9 @@ from jax import Array
 from gradjax.core import checks
 from gradjax.core.norms.rows import whole_leaves
 from gradjax.core.numerics import all_finite, float32, forgotten, multiply, root
+from gradjax.core.registry import declare
 from gradjax.core.sharding import collectives
 from gradjax.core.sharding.layout import Layout
-from gradjax.core.states import Report, report_of
 from gradjax.core.trees import Scalar, Tree, differentiated, gradients, map_gradients, named_leaves
 from gradjax.transforms.ema_rule import check_options, normalizing_factor
 from gradjax.transforms.wrapping import context
@@ -26,10 +26,13 @@ class EmaNormState(NamedTuple):
     ema_grad_norm: Array
 
 
-@report_of.register(EmaNormState)
-def _report(state: EmaNormState) -> Report:
-    per_leaf = state.square_avg.ndim > state.square_avg_weight.ndim
-    return Report({"grad_norm": state.ema_grad_norm}, reads_each_leaf=per_leaf)
+declare(
+    EmaNormState,
+    "the average of scale_by_ema_norm",
+    metrics=lambda state: {"grad_norm": state.ema_grad_norm},
+    reads_each_leaf=lambda state: state.square_avg.ndim > state.square_avg_weight.ndim,
+    subject="square_avg",
+)
 
 
 def scale_by_ema_norm(

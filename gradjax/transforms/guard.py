@@ -10,15 +10,15 @@ import optax
 from jax import Array, lax
 
 from gradjax.core import checks, fp8
-from gradjax.core.decision import decision_of, dropped_between
+from gradjax.core.decision import decision_of
 from gradjax.core.loss_scale import LossScale
 from gradjax.core.norms.measurement import measure
 from gradjax.core.norms.rows import whole_leaves
-from gradjax.core.numerics import as_count
+from gradjax.core.numerics import as_count, counted
 from gradjax.core.sharding import collectives, types
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.sharding.types import Axes
-from gradjax.core.states import find, first_to_act, report_of
+from gradjax.core.states import find, input_norm, read
 from gradjax.core.trees import (
     Leaves,
     Tree,
@@ -36,7 +36,6 @@ from gradjax.transforms.guard_state import (
     Overflow,
     SkipNonfiniteState,
 )
-from gradjax.transforms.misplaced import warn_of_misplaced_parts
 from gradjax.transforms.wrapping import context
 from gradjax.transforms.wrapping.agreement import agreed_finite, agreed_norm
 from gradjax.transforms.wrapping.branching import branch
@@ -106,7 +105,7 @@ class SkipNonfinite(Wrapper):
                 f"or None, got {self.first_scale!r}."
             )
 
-    def init(self, params: Tree) -> SkipNonfiniteState:
+    def start(self, params: Tree) -> SkipNonfiniteState:
         """Fresh counters, and a copy of the loss scale that is safe to donate."""
         fp8.refuse(params, "skip_nonfinite")
         paths = [path for path, _ in named_leaves(differentiated(params))] + list(self.fp8_state)
@@ -125,7 +124,6 @@ class SkipNonfinite(Wrapper):
             leaf_names=encode_names([name_of(path) for path in paths]),
         )
         inner_state = self.tx.init(params)
-        warn_of_misplaced_parts(inner_state)
         return SkipNonfiniteState(guard, jax.tree.map(jnp.array, self.first_scale), inner_state)
 
     def run(self, call: Call, state: SkipNonfiniteState) -> tuple[Tree, SkipNonfiniteState]:
@@ -145,8 +143,12 @@ class SkipNonfinite(Wrapper):
         output, new_inner_state = self.pass_on(inner_call, inner_state, measured)
 
         if not layout.is_given and not all(map(types.is_typed, peers)):
-            norm = jnp.where(finite, _norm_reported_by(new_inner_state, norm), norm)
+            # Where types say nothing, a clip that was given `sharded_over` knows the norm better.
+            reported = input_norm(read(new_inner_state))
+            norm = norm if reported is None else jnp.where(finite, reported, norm)
         last = guard.last_overflow
+        # Once the count of steps has stopped at its limit, this keeps an old overflow in the past.
+        last = last._replace(overflow_step=jnp.minimum(last.overflow_step, number - 1))
         overflow = Overflow(
             overflow_step=number,
             overflow_scale=last.overflow_scale if loss_scale is None else loss_scale.scale,
@@ -165,7 +167,7 @@ class SkipNonfinite(Wrapper):
         guard = guard._replace(
             guard_grad_norm=norm,
             attempted_steps=number,
-            skipped_steps=guard.skipped_steps + (~finite).astype(jnp.int32),
+            skipped_steps=counted(guard.skipped_steps, ~finite),
             consecutive_skips=streak,
             diverged=diverged,
             last_overflow=optax.tree.where(finite, last, overflow),
@@ -220,10 +222,9 @@ def _streak(streak: Array, finite: Array, inner_before: Tree, inner_after: Tree)
     An update ends a streak. A call that is only kept ends one of overflows, but not one of spikes:
     under `accumulate`, most calls between two spikes are kept.
     """
-    dropped = ~finite | dropped_between(inner_before, inner_after)
-    inner = decision_of(inner_after)
+    inner = decision_of(inner_after, inner_before)
     held = jnp.where(inner.kept & inner.after_spike, streak, 0)
-    return jnp.where(dropped, optax.safe_increment(streak), held)
+    return jnp.where(~finite | inner.dropped, optax.safe_increment(streak), held)
 
 
 def _loss_status(extra_args: Mapping[str, Any], peers: Axes) -> Array:
@@ -246,9 +247,3 @@ def _spares_scale(
             "the gradients, or the loss as the extra argument value=."
         )
     return loss_status == LOSS_NOT_FINITE
-
-
-def _norm_reported_by(inner_state: Tree, default: Array) -> Array:
-    """Where types say nothing, a clip that was given `sharded_over` knows the norm better."""
-    report = report_of(first_to_act(inner_state))
-    return report.values.get("grad_norm", default) if report.plain_norm else default

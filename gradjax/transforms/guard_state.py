@@ -2,14 +2,17 @@
 
 from typing import NamedTuple
 
+import numpy as np
 from jax import Array
 
-from gradjax.core.decision import Decision, decision_of
+from gradjax.core.decision import Decision
 from gradjax.core.loss_scale import LossScale
-from gradjax.core.states import Report, report_of
-from gradjax.core.trees import Tree
+from gradjax.core.registry import Flow, Incident, Order, Rank, declare
+from gradjax.core.states import Node
+from gradjax.core.trees import Tree, decode_names
 
 LOSS_UNKNOWN, LOSS_FINITE, LOSS_NOT_FINITE = range(3)
+_MOST_LEAVES = 20
 
 
 class Overflow(NamedTuple):
@@ -61,20 +64,113 @@ class SkipNonfiniteState(NamedTuple):
     inner_state: Tree
 
 
-@report_of.register(SkipNonfiniteState)
-def _report(state: SkipNonfiniteState) -> Report:
-    values = {
+def _metrics(state: SkipNonfiniteState) -> dict[str, Array]:
+    return {
         "grad_norm": state.guard.guard_grad_norm,
         "skipped": state.guard.overflowed,
         "skipped_steps": state.guard.skipped_steps,
         "diverged": state.guard.diverged,
     }
-    return Report(values, wraps=state.inner_state)
 
 
-@decision_of.register(SkipNonfiniteState)
 def _decision(state: SkipNonfiniteState) -> Decision:
-    inner = decision_of(state.inner_state)
-    # A drop inside starts a streak. Without one, the flag in there tells of an earlier call.
-    inner = inner._replace(dropped=inner.dropped & (state.guard.consecutive_skips > 0))
-    return Decision(dropped=state.guard.overflowed, drops=state.guard.skipped_steps).around(inner)
+    return Decision(
+        dropped=state.guard.overflowed,
+        overflowed=state.guard.overflowed,
+        drops=state.guard.skipped_steps,
+        # A drop inside starts a streak. Without one, the flag in there tells of an earlier call.
+        inner_may_drop=state.guard.consecutive_skips > 0,
+    )
+
+
+def _last_overflow(node: Node) -> Incident | None:
+    guard = node.state.guard
+    loss_scale = node.state.loss_scale
+    if not guard.skipped_steps:
+        return None
+    last = guard.last_overflow
+    scale = "with no loss scale" if loss_scale is None else f"at loss scale {last.overflow_scale:g}"
+    return Incident(
+        int(last.overflow_step),
+        f"The last overflow was at step {last.overflow_step}, {scale}; "
+        f"{guard.skipped_steps} of {guard.attempted_steps} steps were skipped, and none of those "
+        f"was applied.\n{_overflowed_leaves(guard)}\n{_overflow_advice(guard, loss_scale)}",
+    )
+
+
+declare(Overflow, "the last overflow")
+declare(
+    GuardState,
+    "the guard's counters",
+    flow=Flow.PASSES,
+    reset=lambda guard, scale: {"diverged": False, "consecutive_skips": 0},
+    subject="leaf_names",
+    about_subject=(("leaf_names",), ("last_overflow", "overflow_leaves")),
+    counts_calls=("attempted_steps",),
+    is_interchangeable=True,
+)
+GUARD = declare(
+    SkipNonfiniteState,
+    "the guard",
+    inner=("inner_state",),
+    parts=("guard", "loss_scale"),
+    order=Order(
+        Rank.GUARD,
+        "the guard",
+        "It never learns of an overflow there, so its loss scale never shrinks and it never marks "
+        "the run as diverged.",
+    ),
+    flow=Flow.WRAPS,
+    metrics=_metrics,
+    decision=_decision,
+    incident=_last_overflow,
+)
+
+
+def _overflowed_leaves(guard: GuardState) -> str:
+    names = decode_names(guard.leaf_names)
+    flagged = [names[place] for place in np.flatnonzero(guard.last_overflow.overflow_leaves)]
+    if not flagged and guard.last_overflow.overflow_loss == LOSS_NOT_FINITE:
+        return "Every leaf was finite."
+    if not flagged:
+        return "Every leaf was finite, but together their squares overflowed float32."
+    listed = "".join(f"\n  {name}" for name in flagged[:_MOST_LEAVES])
+    rest = ""
+    if len(flagged) == len(names) > _MOST_LEAVES:
+        rest = "\n  and all the others"
+    elif len(flagged) > _MOST_LEAVES:
+        # A fault spreads towards the input, so the border of the damage is what locates it.
+        modules = dict.fromkeys(name.rpartition("/")[0] or name for name in flagged[_MOST_LEAVES:])
+        rest = f"\n  and {len(flagged) - _MOST_LEAVES} more, in {', '.join(modules)}"
+    count = f"{len(flagged)} of {len(names)}"
+    return f"Gradients were not finite, or too large to square, in {count} leaves:{listed}{rest}"
+
+
+def _overflow_advice(guard: GuardState, loss_scale: LossScale | None) -> str:
+    last = guard.last_overflow
+    if last.overflow_loss == LOSS_NOT_FINITE:
+        return (
+            "The loss itself was not finite, so lowering the loss scale could not have helped. "
+            "Look at the data, the forward pass and the learning rate. gradjax.example_norms on "
+            "that batch shows whether one example is to blame."
+        )
+    backward = "Look at the backward pass of the listed layer that is nearest to the loss."
+    if loss_scale is None:
+        advice = f"If the model computes in fp16, add gradjax.dynamic_loss_scale(). {backward}"
+    elif last.overflow_scale > 1 and loss_scale.scale < last.overflow_scale and not guard.diverged:
+        advice = (
+            "The loss scale has been lowered since. A few overflows are how it finds its limit."
+        )
+    elif last.overflow_scale > 1:
+        advice = (
+            "Lowering the loss scale could have helped: use a dynamic one with a lower "
+            "init_scale or threshold."
+        )
+    else:
+        advice = (
+            "The loss scale was not enlarging the gradients, so lowering it would not help. "
+            f"{backward}"
+        )
+    if last.overflow_loss == LOSS_FINITE:
+        return f"The loss was finite. {advice}"
+    return f"{advice} To learn whether the loss was finite, pass stats= with the gradients."

@@ -9,6 +9,7 @@ from jax import Array
 
 from gradjax.core import checks
 from gradjax.core.numerics import (
+    NO_THRESHOLD,
     all_finite,
     as_count,
     at_least_zero,
@@ -16,9 +17,10 @@ from gradjax.core.numerics import (
     float32,
     forgotten,
     root,
+    shown_threshold,
 )
+from gradjax.core.registry import declare
 from gradjax.core.sharding.layout import Layout
-from gradjax.core.states import NO_THRESHOLD, Report, report_of, shown_threshold
 from gradjax.core.trees import Scalar, Tree
 from gradjax.transforms.clip_factor import clip_factor
 from gradjax.transforms.window import Window
@@ -65,14 +67,15 @@ class SpikeClipState(NamedTuple):
         )
 
 
-@report_of.register(SpikeClipState)
-def _report(state: SpikeClipState) -> Report:
-    values = {
+declare(
+    SpikeClipState,
+    "the history of a spike clip",
+    metrics=lambda state: {
         "grad_norm": state.spike_clip_grad_norm,
         "clip_factor": state.spike_clip_factor,
         "clip_threshold": shown_threshold(state.clip_threshold),
-    }
-    return Report(values)
+    },
+)
 
 
 def clip_by_zscore(

@@ -4,14 +4,16 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
 from gradjax.core import checks
-from gradjax.core.decision import Decision, decision_of
-from gradjax.core.numerics import at_least_zero
+from gradjax.core.decision import Decision
+from gradjax.core.numerics import NO_THRESHOLD, at_least_zero, counted, float32, shown_threshold
+from gradjax.core.registry import Flow, Incident, Order, Rank, declare
 from gradjax.core.sharding.layout import Layout
-from gradjax.core.states import NO_THRESHOLD, Report, report_of, shown_threshold
+from gradjax.core.states import Node, map_nodes
 from gradjax.core.trees import Scalar, Tree
 from gradjax.transforms.window import Window
 from gradjax.transforms.wrapping import context
@@ -51,28 +53,75 @@ SpikeState = SkipSpikesState | RobustSkipSpikesState
 SPIKE_STATES: tuple[Any, ...] = (SkipSpikesState, RobustSkipSpikesState)
 
 
-@report_of.register(SkipSpikesState)
-@report_of.register(RobustSkipSpikesState)
-def _report(state: SpikeState) -> Report:
-    values = {
+def spikes_so_far(count: int) -> str:
+    """How the text of an incident begins."""
+    return f"skip_spikes has dropped {count} {'spike' if count == 1 else 'spikes'}"
+
+
+def _metrics(state: SpikeState) -> dict[str, Array]:
+    return {
         "grad_norm": state.spike_grad_norm,
         "skip_threshold": shown_threshold(state.spike_threshold),
         "loss_threshold": shown_threshold(state.spike_loss_threshold),
         "skipped": state.spike_skipped,
         "skipped_steps": state.spike_skipped_steps,
     }
-    return Report(values, wraps=state.inner_state)
 
 
-@decision_of.register(SkipSpikesState)
-@decision_of.register(RobustSkipSpikesState)
 def _decision(state: SpikeState) -> Decision:
-    own = Decision(
-        dropped=state.spike_skipped,
-        after_spike=state.spike_skipped,
-        drops=state.spike_skipped_steps,
+    skipped = state.spike_skipped
+    return Decision(dropped=skipped, after_spike=skipped, drops=state.spike_skipped_steps)
+
+
+def _last_spike(node: Node) -> Incident | None:
+    """What `skip_spikes` itself knows. A `track_layers` that has recorded the spike knows more."""
+    state = node.state
+    is_recorded = any(x.rank is Rank.LAYERS and x.incident() for x in node.outer)
+    if not state.spike_skipped_steps or is_recorded:
+        return None
+    cause = ""
+    if state.spike_skipped and state.spike_grad_norm > state.spike_threshold:
+        cause = "In the last batch, the gradient norm was above its threshold. "
+    elif state.spike_skipped and np.isfinite(state.spike_grad_norm):
+        cause = "In the last batch, the loss was not finite or was above its threshold. "
+    # Without a record, a spike can be dated only while it is the last call.
+    guard = next((outer.state.guard for outer in node.outer if outer.rank is Rank.GUARD), None)
+    is_now = guard is not None and not guard.overflowed and guard.consecutive_skips > 0
+    return Incident(
+        int(guard.attempted_steps) if guard is not None and is_now else 0,
+        f"{spikes_so_far(int(state.spike_skipped_steps))}. {cause}To learn when, and in which "
+        "layers, put gradjax.track_layers around skip_spikes, and inside any accumulation.",
     )
-    return own.around(decision_of(state.inner_state))
+
+
+for _cls in SPIKE_STATES:
+    declare(
+        _cls,
+        "the history of skip_spikes",
+        inner=("inner_state",),
+        # Around an accumulation it judges single calls, which is a sound thing to do.
+        order=Order(Rank.SPIKES, "skip_spikes", may_wrap=(Rank.BATCH, Rank.LAYERS)),
+        flow=Flow.WRAPS,
+        metrics=_metrics,
+        decision=_decision,
+        incident=_last_spike,
+    )
+
+
+def with_batch_size(state: Tree, size: Array, next_size: Array) -> Tree:
+    """Tells each `skip_spikes` in `state` that its batches change their size.
+
+    A batch's norm rises by at most the root of the factor by which the batch shrinks. From three
+    calls to two that is 22%, which would look like a spike however slowly it was approached. So
+    the norms in the window rise by as much.
+    """
+    rise = jnp.sqrt(jnp.maximum(float32(size) / float32(next_size), 1.0))
+
+    def raised(spikes: SpikeState) -> SpikeState:
+        window = spikes.norm_window._replace(window_values=rise * spikes.norm_window.window_values)
+        return spikes._replace(norm_window=window)
+
+    return map_nodes(raised, state, SPIKE_STATES)
 
 
 def skip_spikes(
@@ -120,7 +169,7 @@ class _SkipSpikes(Wrapper):
     threshold: Scalar
     robust: bool
 
-    def init(self, params: Tree) -> SpikeState:
+    def start(self, params: Tree) -> SpikeState:
         state = SkipSpikesState(
             norm_window=Window.empty(self.window),
             loss_window=Window.empty(self.window),
@@ -155,11 +204,11 @@ class _SkipSpikes(Wrapper):
             spike_threshold=norm_bar,
             spike_loss_threshold=loss_bar,
             spike_skipped=dropped,
-            spike_skipped_steps=state.spike_skipped_steps + dropped.astype(jnp.int32),
+            spike_skipped_steps=counted(state.spike_skipped_steps, dropped),
         )
         entries = jnp.where(finite, 1, 0)
         if isinstance(new, RobustSkipSpikesState):
-            streak = jnp.where(spike, new.spike_streak + 1, 0)
+            streak = jnp.where(spike, optax.safe_increment(new.spike_streak), 0)
             new = new._replace(spike_streak=jnp.where(finite, streak, new.spike_streak))
             # A streak that proves to be a new level enters with the weight of all its steps.
             lasting = max(2, state.norm_window.size // 5)

@@ -1,5 +1,6 @@
 """The layout, the extra arguments and the one measurement reach every transform inside."""
 
+import collections
 import copy
 
 import jax
@@ -10,7 +11,7 @@ import pytest
 from flax import nnx
 
 import gradjax
-from gradjax.core.states import Report, report_of
+from gradjax.core.registry import declare
 from tests.helpers import close, noise64, on_devices, once, random_tree, reads_of_a_clean_step
 
 PARAMS = random_tree(0, {"a": {"w": (4, 3)}, "b": {"w": (3,)}})
@@ -203,20 +204,9 @@ def test_a_clip_under_masked_takes_the_norm_of_its_own_leaves():
 
 
 def test_a_state_registers_for_metrics_without_annotations():
-    namespace = {"Report": Report, "report_of": report_of}
-    source = """
-from __future__ import annotations
-from typing import NamedTuple
-
-class Own(NamedTuple):
-    figure: float
-
-@report_of.register(Own)
-def _report(state: Own) -> Report:
-    return Report({"figure": state.figure})
-"""
-    exec(source, namespace)
-    assert gradjax.metrics((optax.EmptyState(), namespace["Own"](2.0))) == {"figure": 2}
+    Own = collections.namedtuple("Own", "figure")
+    declare(Own, "a figure", metrics=Own._asdict)
+    assert gradjax.metrics((optax.EmptyState(), Own(2.0))) == {"figure": 2}
 
 
 def test_a_subclass_may_have_its_own_describe():

@@ -206,3 +206,8 @@ def on_host(leaf: Any) -> np.ndarray:
     if isinstance(leaf, Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated):
         return np.concatenate([shard.data for shard in leaf.addressable_shards])
     return np.asarray(leaf)
+
+
+def is_readable(leaf: Any) -> bool:
+    """Whether the leaf is an array, as opposed to the shape of one."""
+    return not isinstance(leaf, jax.ShapeDtypeStruct)

@@ -1,7 +1,7 @@
 """`adopt`: its checks, and putting each saved array where the fresh state has its own."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,11 +11,14 @@ import optax
 from jax import Array
 
 from gradjax.core import checks
-from gradjax.core.sharding.types import on_host
+from gradjax.core.optax_states import SCHEDULE, TRAIN_STATE
+from gradjax.core.registry import kind_of
+from gradjax.core.sharding.types import is_readable, on_host
+from gradjax.core.states import fields_of, is_chain, with_arrays
 from gradjax.core.trees import Path, Tree, name_of
-from gradjax.training.adoption import carrying, kinds
+from gradjax.training.adoption import carrying
 from gradjax.training.adoption.matching import match
-from gradjax.training.adoption.parts import TRAIN_STATE, Leaf, Part, has_foreign_keys, parts_of
+from gradjax.training.adoption.parts import Leaf, Part, parts_of
 from gradjax.training.adoption.report import AdoptionReport, Entry
 
 _MOST_PATHS = 5
@@ -60,38 +63,38 @@ def adopt(
     _check_is_fresh(fresh, saved)
     given_up = _GivenUp(allow_dropped)
     fresh_parts = parts_of(fresh)
-    saved_parts = parts_of(saved, frozenset(part.fields for part in fresh_parts))
+    saved_parts = parts_of(saved, like=fresh_parts)
     _check_is_state(saved_parts)
 
-    sources: dict[int, Leaf] = {}
-    used: set[int] = set()
+    sources: dict[Path, Leaf] = {}
+    used: set[Path] = set()
     candidates = carrying.translated(saved_parts, fresh_parts)
     for part, source in match(fresh_parts, candidates, given_up.lists_all_of):
         for path, leaf in carrying.carried(part, source).items():
             if _fits(leaf, part.leaves[path], may_go=given_up.lists(source, path, leaf)):
-                sources[part.leaves[path].number] = leaf
-                used.add(leaf.number)
+                sources[part.leaves[path].path] = leaf
+                used.add(leaf.path)
 
     dropped = [
-        (part, path) for part, path in _paths(saved_parts) if part.leaves[path].number not in used
+        (part, path) for part, path in _paths(saved_parts) if part.leaves[path].path not in used
     ]
     lost = given_up.lost_among(dropped)
     if lost:
         raise ValueError(_complaint(lost, fresh_parts, saved))
-    leaves, structure = jax.tree.flatten(fresh)
+    leaves = {}
     kept = []
     started = []
     for part in fresh_parts:
-        counts = carrying.counts_of_calls(saved_parts, part)
+        counts = carrying.started_counts(saved_parts, part)
         for path, leaf in part.leaves.items():
-            if leaf.number in sources:
+            if leaf.path in sources:
                 kept.append(name_of(leaf.path))
-                leaves[leaf.number] = _like(sources[leaf.number].value, leaf.value)
+                leaves[leaf.path] = _like(sources[leaf.path].value, leaf.value)
             else:
                 started.append(_entry(part, path))
-                leaves[leaf.number] = _started(leaf, counts.get(path))
+                leaves[leaf.path] = _started(leaf, counts.get(path))
     report = AdoptionReport(kept, started, [_entry(part, path) for part, path in dropped])
-    return jax.tree.unflatten(structure, leaves), report
+    return with_arrays(fresh, leaves), report
 
 
 class _GivenUp:
@@ -112,7 +115,7 @@ class _GivenUp:
     def lists(self, part: Part, path: Path, leaf: Leaf) -> bool:
         """Whether a prefix covers the leaf, or the parameter whose moment it is."""
         paths = [leaf.path]
-        if part.fields != TRAIN_STATE and path[1:]:
+        if not part.is_like(TRAIN_STATE) and path[1:]:
             paths.append(("params", *path[1:]))
         return any(f"{name_of(own)}/".startswith(self.prefixes) for own in paths)
 
@@ -121,13 +124,13 @@ class _GivenUp:
         return all(self.lists(part, path, leaf) for path, leaf in part.leaves.items())
 
     def lost_among(self, dropped: list[tuple[Part, Path]]) -> list[tuple[Part, Path]]:
-        """The essential leaves that would be dropped without leave."""
+        """The essential arrays that would be dropped although `allow_dropped` does not allow it."""
         if self.allows_all:
             return []
         return [
             (part, path)
             for part, path in dropped
-            if kinds.is_essential(part, path) and not self.lists(part, path, part.leaves[path])
+            if part.is_essential(path) and not self.lists(part, path, part.leaves[path])
         ]
 
 
@@ -139,14 +142,14 @@ def _complaint(lost: list[tuple[Part, Path]], fresh_parts: list[Part], saved: Tr
         "The fresh state has no place for these saved parameters, moments or schedule counts: "
         f"{', '.join(names[:_MOST_PATHS])}{more}."
     )
-    has_adaptive_batch = any("accepted_calls" in part.fields for part in fresh_parts)
-    if has_adaptive_batch and all(part.fields == kinds.SCHEDULE for part, _ in lost):
+    has_adaptive_batch = any(("accepted_calls",) in part.leaves for part in fresh_parts)
+    if has_adaptive_batch and all(part.is_like(SCHEDULE) for part, _ in lost):
         return (
             f"{fault} If the lr_multiplier of adaptive_batch takes over from that schedule, it "
             f"goes on from the saved step, and nothing is lost: pass allow_dropped={names}."
         )
     advice = "Check that it has the same model, optimizer and partition labels."
-    if has_foreign_keys(saved):
+    if _has_foreign_keys(saved):
         advice = (
             f"saved has the keys {list(saved)[:_MOST_PATHS]}, unlike a train state. "
             "Pass the part that fresh stands for, or a dict with the keys 'params', 'opt_state' "
@@ -156,6 +159,15 @@ def _complaint(lost: list[tuple[Part, Path]], fresh_parts: list[Part], saved: Tr
         f"{fault} {advice} To go on without them, list prefixes of their paths in allow_dropped, "
         "or pass allow_dropped=True."
     )
+
+
+def _has_foreign_keys(saved: Tree) -> bool:
+    """Whether it is a dict whose keys fit no train state, wrapper or chain."""
+    fields = fields_of(saved) or {}
+    is_known = (
+        kind_of(saved, fields) or is_chain(saved, fields) or {"params", "opt_state"} & {*fields}
+    )
+    return isinstance(saved, Mapping) and not is_known
 
 
 def _check_is_fresh(fresh: Tree, saved: Tree) -> None:
@@ -226,7 +238,7 @@ def _started(leaf: Leaf, count: Any) -> Any:
     if count is not None:
         # Several counts may start from one, and a donated state must not hold an array twice.
         return _like(np.array(on_host(count)), leaf.value)
-    if not kinds.is_readable(leaf.value):
+    if not is_readable(leaf.value):
         raise ValueError(
             f"'{name_of(leaf.path)}' has to start afresh, but the fresh state holds only its "
             "shape. Pass a state with real arrays."
@@ -237,11 +249,11 @@ def _started(leaf: Leaf, count: Any) -> Any:
 def _entry(part: Part, path: Path) -> Entry:
     """Essential arrays and a train state's fields get a line for each, other parts one in all."""
     name = name_of(part.leaves[path].path)
-    if kinds.is_essential(part, path):
+    if part.is_essential(path):
         return Entry(name, True, name)
     field = name_of((*part.place, *path[:1]))
-    if part.fields == TRAIN_STATE:
+    if part.is_like(TRAIN_STATE):
         return Entry(name, False, field)
-    if kinds.is_setting(part, path):
+    if path in part.settings:
         return Entry(name, False, f"{field}: a setting")
-    return Entry(name, False, f"{name_of(part.place)}: {kinds.title_of(part)}")
+    return Entry(name, False, f"{name_of(part.place)}: {part.kind.title}")

@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+from gradjax.core.optax_states import SCHEDULE, TRAIN_STATE
 from gradjax.core.trees import name_of
-from gradjax.training.adoption import kinds
-from gradjax.training.adoption.parts import TRAIN_STATE, Part
+from gradjax.training.adoption.carrying import are_equal
+from gradjax.training.adoption.parts import Part
 
 # Within one kind and one partition label, these tell parts apart, the most telling first. The
 # name of a field, such as that of an injected schedule, counts. A number in a chain does not.
@@ -24,16 +25,16 @@ def match(
     groups: dict[Any, tuple[list[Part], list[Part]]] = defaultdict(lambda: ([], []))
     for side, parts in enumerate((fresh, saved)):
         for part in parts:
-            groups[kinds.kind_of(part), part.labels][side].append(part)
+            groups[part.kind.title, part.labels][side].append(part)
     return [pair for group in groups.values() for pair in _match_alike(*group, is_given_up)]
 
 
 def _match_alike(
     fresh: list[Part], saved: list[Part], is_given_up: Callable[[Part], bool]
 ) -> list[tuple[Part, Part]]:
-    if not fresh or not saved or kinds.matches_in_order(fresh[0]):
+    if not fresh or not saved or fresh[0].kind.is_interchangeable:
         return list(zip(fresh, saved, strict=False))
-    if fresh[0].fields == kinds.SCHEDULE and _all_agree(saved):
+    if fresh[0].is_like(SCHEDULE) and _all_agree(saved):
         # Schedules that have all counted the same steps need not be told apart.
         places = range(max(len(fresh), len(saved)))
         return [(fresh[place % len(fresh)], saved[place % len(saved)]) for place in places]
@@ -74,8 +75,9 @@ def _source_among(
         return sources[0]
     raise ValueError(
         f"The match is ambiguous: the saved {_places(sources)} and the fresh {_places(rivals)} all "
-        f"have the fields {sorted(part.fields)}, and nothing tells which continues which. List the "
-        "saved paths that you give up in allow_dropped, or keep these transforms in their places."
+        f"have the fields {sorted(part.node.fields)}, and nothing tells which continues which. "
+        "List the saved paths that you give up in allow_dropped, or keep these transforms in their "
+        "places."
     )
 
 
@@ -84,12 +86,12 @@ def _field_name(part: Part) -> str | None:
 
 
 def _all_agree(schedules: list[Part]) -> bool:
-    return all(kinds.are_equal(part.get("count"), schedules[0].get("count")) for part in schedules)
+    return all(are_equal(part.get("count"), schedules[0].get("count")) for part in schedules)
 
 
 def _overlap(first: Part, second: Part) -> bool:
     """Whether two parts share parameters. A train state is the same one whatever it holds."""
-    if first.fields == TRAIN_STATE or not first.parameters or not second.parameters:
+    if first.is_like(TRAIN_STATE) or not first.parameters or not second.parameters:
         return True
     return not first.parameters.isdisjoint(second.parameters)
 

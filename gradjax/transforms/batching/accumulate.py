@@ -9,16 +9,18 @@ import optax
 from jax import Array
 
 from gradjax.core import checks, fp8
-from gradjax.core.decision import Decision, decision_of, dropped_between
+from gradjax.core.decision import decision_of
 from gradjax.core.norms import measurement
 from gradjax.core.norms.measurement import Measurement
 from gradjax.core.norms.rows import Rows, whole_leaves
 from gradjax.core.norms.samples import Squares, leaf_squares
-from gradjax.core.numerics import as_count
+from gradjax.core.numerics import as_count, counted
+from gradjax.core.optax_states import GATHERS_CALLS
+from gradjax.core.registry import Incident, declare
 from gradjax.core.sharding import types
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.sharding.types import Axes
-from gradjax.core.states import Report, find, report_of
+from gradjax.core.states import Node, find, walk
 from gradjax.core.stats import GradientStats, preconditioning
 from gradjax.core.trees import Path, Tree, differentiated, gradients, with_leaves
 from gradjax.transforms.batching.batch import Addition, Batch, BatchCounts
@@ -38,18 +40,47 @@ class AccumulateState(NamedTuple):
     inner_state: Tree
 
 
-@report_of.register(AccumulateState)
-def report_batch(state: Any) -> Report:
-    """The metrics of a state that has `batch_counts`."""
+def _metrics(state: AccumulateState) -> dict[str, Array]:
     counts = state.batch_counts
-    values = {"batch_size": counts.last_batch_weight, "calls_per_update": counts.calls_per_update}
-    return Report(values)
+    return {"batch_size": counts.last_batch_weight, "calls_per_update": counts.calls_per_update}
 
 
-@decision_of.register(AccumulateState)
-def batch_decision(state: Any) -> Decision:
-    """The decision of a state that has `batch_counts`."""
-    return state.batch_counts.decision().around(decision_of(state.inner_state))
+def _dropped_calls(node: Node) -> Incident | None:
+    count = int(node.state.batch_counts.dropped_calls)
+    text = (
+        f"accumulate has left out {count} of the calls, because their loss or gradients were not "
+        "finite. Look at the data and the forward pass."
+    )
+    return Incident(0, text) if count else None
+
+
+def _optimizer_follows(node: Node) -> str | None:
+    if not node.outer or not node.place[-1].isdecimal():
+        return None
+    chain = node.place[:-1]
+    members = [member for member in node.outer[-1].inside if member.place[: len(chain)] == chain]
+    later = walk(members[members.index(node) + 1 :])
+    if not any(set(other.kind.moments) & set(other.kind.mirrors) for other in later):
+        return None
+    return (
+        "An optimizer follows accumulate or adaptive_batch in an optax.chain. It will take a "
+        "step on every call, mostly with zero gradients. Put the optimizer inside: "
+        "gradjax.accumulate(optax.chain(clip, optimizer), every)."
+    )
+
+
+ACCUMULATE = declare(
+    AccumulateState,
+    "accumulate",
+    inner=("inner_state",),
+    parts=("batch", "batch_counts"),
+    order=GATHERS_CALLS._replace(name="accumulate"),
+    warning=_optimizer_follows,
+    metrics=_metrics,
+    decision=lambda state: state.batch_counts.decision(),
+    gathered=lambda state: (state.batch.batch_calls, state.batch.batch_loss),
+    incident=_dropped_calls,
+)
 
 
 def accumulate(
@@ -108,7 +139,7 @@ class Gathered(NamedTuple):
 class Gathering(Wrapper):
     """A wrapper whose state has the fields of `AccumulateState`."""
 
-    def start(self, params: Tree, every: Any) -> AccumulateState:
+    def without_calls(self, params: Tree, every: Any) -> AccumulateState:
         """The state before the first call."""
         fp8.refuse(params, "accumulate")
         batch = Batch.empty(differentiated(params))
@@ -148,13 +179,13 @@ class Gathering(Wrapper):
         whole_batch = call.replace(grads=grads, extra_args=extra_args, steps=steps).only_if(is_full)
         output, inner_state = self.pass_on(whole_batch, state.inner_state, measured)
 
-        updated = is_full & ~jnp.asarray(dropped_between(state.inner_state, inner_state))
+        updated = is_full & ~jnp.asarray(decision_of(inner_state, state.inner_state).dropped)
         old = state.batch_counts
         counts = old._replace(
             batch_was_full=is_full,
             call_was_dropped=~finite,
-            dropped_calls=old.dropped_calls + (~finite).astype(jnp.int32),
-            batch_updates=old.batch_updates + updated.astype(jnp.int32),
+            dropped_calls=counted(old.dropped_calls, ~finite),
+            batch_updates=counted(old.batch_updates, updated),
             last_batch_weight=jnp.where(updated, batch.batch_weight, old.last_batch_weight),
         )
         state = state._replace(
@@ -190,8 +221,8 @@ class Gathering(Wrapper):
 class _Accumulate(Gathering):
     every: Any
 
-    def init(self, params: Tree) -> AccumulateState:
-        return self.start(params, self._every_after(jnp.zeros((), jnp.int32)))
+    def start(self, params: Tree) -> AccumulateState:
+        return self.without_calls(params, self._every_after(jnp.zeros((), jnp.int32)))
 
     def run(self, call: Call, state: AccumulateState) -> tuple[Tree, AccumulateState]:
         every = self._every_after(state.batch_counts.batch_updates)

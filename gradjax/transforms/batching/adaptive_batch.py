@@ -13,18 +13,19 @@ import optax
 from jax import Array
 
 from gradjax.core import checks
-from gradjax.core.decision import decision_of
 from gradjax.core.numerics import LARGEST_COUNT, as_count, at_least_zero, float32
+from gradjax.core.optax_states import GATHERS_CALLS
+from gradjax.core.registry import declare
 from gradjax.core.sharding.layout import Layout
-from gradjax.core.states import find, map_nodes, report_of
+from gradjax.core.states import find, map_nodes
 from gradjax.core.trees import Scalar, Tree
-from gradjax.transforms.batching.accumulate import Gathered, Gathering, batch_decision, report_batch
+from gradjax.transforms.batching.accumulate import ACCUMULATE, Gathered, Gathering
 from gradjax.transforms.batching.batch import Batch, BatchCounts
 from gradjax.transforms.layers.state import LayerState
 from gradjax.transforms.noise.estimate import SteeringNoiseState
 from gradjax.transforms.noise.tracker import Tracker
 from gradjax.transforms.noise.transforms import AdaScaleState
-from gradjax.transforms.spike_skipping import SPIKE_STATES
+from gradjax.transforms.spike_skipping import with_batch_size
 from gradjax.transforms.wrapping.call import Call
 
 # An update closes this share of the gap between the logarithms of the batch and of its target.
@@ -58,8 +59,14 @@ class AdaptiveBatchState(NamedTuple):
     accepted_calls: Array
 
 
-report_of.register(AdaptiveBatchState, report_batch)
-decision_of.register(AdaptiveBatchState, batch_decision)
+declare(
+    AdaptiveBatchState,
+    "the size of the adaptive batch",
+    like=ACCUMULATE,
+    parts=("batch", "batch_counts", "steering"),
+    order=GATHERS_CALLS._replace(name="adaptive_batch"),
+    counts_calls=("accepted_calls",),
+)
 
 
 def adaptive_batch(
@@ -132,8 +139,8 @@ class _AdaptiveBatch(Gathering):
     lr_multiplier: Callable[[Array], Scalar] | None
     tracker: Tracker
 
-    def init(self, params: Tree) -> AdaptiveBatchState:
-        state = self.start(params, self.min_every)
+    def start(self, params: Tree) -> AdaptiveBatchState:
+        state = self.without_calls(params, self.min_every)
         self._check_scalable(state.inner_state)
         if self.lr_multiplier is not None:
             _warn_if_absolute(self.lr_multiplier)
@@ -165,7 +172,7 @@ class _AdaptiveBatch(Gathering):
         inner_state = _with_multiplier(gathered.state.inner_state, state.inner_state, multiplier)
         return gathered.output, gathered.state._replace(
             batch_counts=gathered.state.batch_counts._replace(calls_per_update=next_every),
-            inner_state=_ready_for_shrinking(inner_state, every, next_every),
+            inner_state=with_batch_size(inner_state, every, next_every),
             steering=steering,
             exact_every=exact_every,
             accepted_calls=jnp.where(gathered.accepted, calls, state.accepted_calls),
@@ -229,7 +236,7 @@ def _warn_if_absolute(lr_multiplier: Callable[[Array], Scalar]) -> None:
         warnings.warn(
             f"lr_multiplier peaks at about {float(peak):.2g}, and it multiplies the learning rate "
             "that tx already has. Give it a peak of 1, and keep the rate itself in tx.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
@@ -242,7 +249,7 @@ def _warn_if_scheduled(inner_state: Tree) -> None:
             "tx has a schedule, which counts updates. They become rarer as the batch grows, so it "
             "will not reach its end. Give tx a constant rate, and pass the schedule to "
             "adaptive_batch as lr_multiplier, with a peak of 1.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
@@ -254,20 +261,3 @@ def _with_multiplier(inner_state: Tree, earlier: Tree, multiplier: Array) -> Tre
         LayerState,
         earlier,
     )
-
-
-def _ready_for_shrinking(inner_state: Tree, every: Array, next_every: Array) -> Tree:
-    """Raises the norms that a `skip_spikes` inside remembers, when the batch gets smaller.
-
-    A batch's norm rises by at most the root of the factor by which the batch shrinks. From three
-    calls to two that is 22%, which would look like a spike however slowly it was approached.
-    """
-    rise = jnp.sqrt(jnp.maximum(float32(every) / float32(next_every), 1.0))
-
-    def raised(spikes: Any) -> Any:
-        window = spikes.norm_window
-        return spikes._replace(
-            norm_window=window._replace(window_values=rise * window.window_values)
-        )
-
-    return map_nodes(raised, inner_state, SPIKE_STATES)

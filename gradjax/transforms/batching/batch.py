@@ -11,6 +11,7 @@ from jax import Array
 from gradjax.core.decision import Decision
 from gradjax.core.norms.samples import Samples, Squares, wide_zeros
 from gradjax.core.numerics import all_finite, divide, float32, widen
+from gradjax.core.registry import Flow, declare
 from gradjax.core.sharding.types import Axes, sharded_like
 from gradjax.core.stats import Spread, stats_in
 from gradjax.core.trees import Leaves, Path, Scalar, Tree, gradients, with_leaves
@@ -173,11 +174,12 @@ class Batch(NamedTuple):
     def emptied(self, condition: Array) -> "Batch":
         """The batch without its calls, if `condition` holds.
 
-        The mean is left as it is, which saves a pass: the next call gives it the weight 0.
+        The mean and the loss are left as they are, since the next call gives them the weight 0.
+        That saves a pass over the mean, and lets `metrics` report the loss of a full batch.
         """
         small = self._replace(batch_mean=None)
         small = optax.tree.where(condition, optax.tree.zeros_like(small), small)
-        return small._replace(batch_mean=self.batch_mean)
+        return small._replace(batch_mean=self.batch_mean, batch_loss=self.batch_loss)
 
     def places_of(self, paths: list[Path]) -> np.ndarray:
         """Where some leaves lie in the vectors. A parameter may have no gradient."""
@@ -219,9 +221,16 @@ class BatchCounts(NamedTuple):
         return Decision(dropped=self.call_was_dropped, kept=kept, drops=self.dropped_calls)
 
 
-def gathers_calls(state: Tree) -> bool:
-    """Whether this is the state of `accumulate` or of `adaptive_batch`."""
-    return isinstance(getattr(state, "batch_counts", None), BatchCounts)
+BATCH = declare(
+    Batch,
+    "the batch that is being gathered",
+    mirrors=("batch_mean",),
+    flow=Flow.PASSES,
+    subject="batch_mean",
+)
+BATCH_COUNTS = declare(
+    BatchCounts, "the counts of batches", flow=Flow.PASSES, counts_updates=("batch_updates",)
+)
 
 
 def _check_mergeable(extra_args: dict[str, Any]) -> None:

@@ -10,8 +10,8 @@ from jax import Array
 from gradjax.core import checks
 from gradjax.core.norms.rows import Rows, places, rows_of
 from gradjax.core.numerics import as_count, float32, forgotten, multiply
+from gradjax.core.registry import declare
 from gradjax.core.sharding.layout import Layout
-from gradjax.core.states import Report, report_of
 from gradjax.core.trees import (
     Path,
     Scalar,
@@ -42,10 +42,16 @@ class LeafHistoryState(NamedTuple):
     clipped_leaves: Array
 
 
-@report_of.register(LeafHistoryState)
-def _report(state: LeafHistoryState) -> Report:
-    values = {"grad_norm": state.history_grad_norm, "clipped_leaves": state.clipped_leaves}
-    return Report(values, reads_each_leaf=True)
+declare(
+    LeafHistoryState,
+    "the history of clip_by_leaf_history",
+    metrics=lambda state: {
+        "grad_norm": state.history_grad_norm,
+        "clipped_leaves": state.clipped_leaves,
+    },
+    reads_each_leaf=lambda state: True,
+    subject="history_names",
+)
 
 
 def clip_by_leaf_history(

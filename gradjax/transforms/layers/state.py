@@ -3,17 +3,19 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import optax
 from flax import struct
 from jax import Array
 
-from gradjax.core.decision import dropped_between
-from gradjax.core.numerics import all_finite, divide, float32
-from gradjax.core.states import NO_THRESHOLD, Report, find, report_of
-from gradjax.core.trees import Path, Tree, encode_names
-from gradjax.transforms.batching.batch import gathers_calls
+from gradjax.core import checks
+from gradjax.core.decision import decision_of
+from gradjax.core.numerics import NO_THRESHOLD, all_finite, divide, float32
+from gradjax.core.registry import Flow, Incident, Order, Rank, declare
+from gradjax.core.sharding.types import on_host
+from gradjax.core.states import Node, outermost, read, walk
+from gradjax.core.trees import Path, Tree, decode_names, encode_names
+from gradjax.transforms.layers.spike_record import SpikeRecord, recorded_spike
 from gradjax.transforms.spike_skipping import SPIKE_STATES
 from gradjax.transforms.wrapping.call import Steps
 
@@ -21,24 +23,6 @@ from gradjax.transforms.wrapping.call import Steps
 UNKNOWN = -1.0
 # The usual norm is a moving geometric mean over about this many batches.
 _USUAL_OVER = 20
-
-
-class SpikeRecord(NamedTuple):
-    """The last spike that was dropped. A figure that was not finite is stored as the largest float.
-
-    Attributes:
-        recorded_batch: Its number among the batches that reached `track_layers`, or 0 for none.
-        recorded_steps: The three numbers of `Steps`, which say which calls it came from.
-    """
-
-    recorded_batch: Array
-    recorded_steps: Array
-    recorded_norm: Array
-    recorded_threshold: Array
-    recorded_loss: Array
-    recorded_loss_threshold: Array
-    recorded_group_norms: Array
-    recorded_usual_norms: Array
 
 
 class Layers(struct.PyTreeNode):
@@ -116,8 +100,8 @@ class Layers(struct.PyTreeNode):
     ) -> "Layers":
         """Records the batch if it was dropped as a spike, and else lets it move the usual norms."""
         record = self.last_spike
-        spike_states = _judges(inner_before), _judges(inner_after)
-        for before, after in zip(*spike_states, strict=True):
+        for node in _judges(read(inner_after)):
+            after = node.state
             loss = loss_of()
             new = SpikeRecord(
                 recorded_batch=self.layer_batches,
@@ -129,11 +113,11 @@ class Layers(struct.PyTreeNode):
                 recorded_group_norms=_storable(self.layer_grad_norms),
                 recorded_usual_norms=self.layer_usual_norms,
             )
-            is_spike = after.spike_skipped_steps != before.spike_skipped_steps
+            is_spike = after.spike_skipped & decision_of(node, inner_before).dropped
             record = optax.tree.where(is_spike, new, record)
 
         norms = self.layer_grad_norms
-        dropped = jnp.asarray(dropped_between(inner_before, inner_after))
+        dropped = jnp.asarray(decision_of(inner_after, inner_before).dropped)
         is_used = ~dropped & all_finite(norms) & (norms > 0)
         usual_counts = jnp.minimum(self.layer_usual_counts + 1, _USUAL_OVER)
         rate = 1 / usual_counts
@@ -169,34 +153,59 @@ class LayerState(NamedTuple):
         return self._replace(layers=self.layers.replace(layer_update_norms=norms))
 
 
-@report_of.register(LayerState)
-def _report(state: LayerState) -> Report:
+def _by_group(state: LayerState) -> tuple[tuple[str, ...], dict[str, Array]]:
     layers = state.layers
     if not isinstance(layers, Layers):
-        return Report({}, wraps=state.inner_state)
+        return (), {}
     update_norms = layers.layer_update_norms
     param_norms = jnp.where(layers.layer_param_norms == UNKNOWN, jnp.nan, layers.layer_param_norms)
     moved_from_zero = (param_norms == 0) & (update_norms > 0)
-    by_group = {
+    return _names_of(layers), {
         "grad_norm": layers.layer_grad_norms,
         "param_norm": param_norms,
         "update_norm": update_norms,
         "update_ratio": jnp.where(moved_from_zero, jnp.inf, divide(update_norms, param_norms)),
     }
-    return Report({}, layers.names, by_group, wraps=state.inner_state, reads_each_leaf=True)
 
 
-def _judges(state: Tree) -> list[Any]:
-    """The states of those `skip_spikes` that get the gradients which `track_layers` has measured.
+def _last_spike(node: Node) -> Incident | None:
+    layers = node.state.layers
+    if not isinstance(layers, Layers) or not layers.last_spike.recorded_batch:
+        return None
+    count = sum(int(judge.state.spike_skipped_steps) for judge in _judges(node.inside))
+    return recorded_spike(layers.last_spike, _names_of(layers), count) if count else None
+
+
+declare(Layers, "the figures of track_layers", flow=Flow.PASSES, subject="layer_names")
+declare(
+    LayerState,
+    "track_layers",
+    inner=("inner_state",),
+    parts=("layers",),
+    order=Order(Rank.LAYERS, "track_layers", may_wrap=(Rank.GUARD,)),
+    flow=Flow.WRAPS,
+    by_group=_by_group,
+    reads_each_leaf=lambda state: isinstance(state.layers, Layers),
+    incident=_last_spike,
+)
+
+
+def _names_of(layers: Layers) -> tuple[str, ...]:
+    """The groups. A restored state has their names only as text in an array."""
+    if layers.names is not None:
+        return layers.names
+    fix = "Under jit, an nnx.State does not tell the names of its groups: pass the nnx.Optimizer."
+    checks.on_host("metrics of a restored track_layers", layers.layer_names, fix)
+    return tuple(decode_names(on_host(layers.layer_names)))
+
+
+def _judges(nodes: list[Node]) -> list[Node]:
+    """Those `skip_spikes` that get the gradients which `track_layers` has measured.
 
     One behind an accumulation judges the mean of several calls, and the last may be harmless.
     """
-
-    def gathers(node: Any) -> bool:
-        return gathers_calls(node) or isinstance(node, optax.MultiStepsState)
-
-    in_sight = jax.tree.map(lambda node: None if gathers(node) else node, state, is_leaf=gathers)
-    return find(in_sight, SPIKE_STATES)
+    behind = list(walk(outermost(nodes, lambda node: node.kind.gathered)))
+    return [node for node in walk(nodes) if node.is_a(SPIKE_STATES) and node not in behind]
 
 
 def _storable(value: Array) -> Array:

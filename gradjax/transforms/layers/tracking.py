@@ -68,7 +68,7 @@ class _TrackLayers(Wrapper):
     stacked: Tree
     norms_every: Any
 
-    def init(self, params: Tree) -> LayerState:
+    def start(self, params: Tree) -> LayerState:
         weights = differentiated(params)
         if not gradients(weights):
             return LayerState.without_groups(self.tx.init(params))

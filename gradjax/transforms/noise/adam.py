@@ -12,7 +12,7 @@ from jax.tree_util import KeyPath
 
 from gradjax.core import checks
 from gradjax.core.numerics import forgotten, widen
-from gradjax.core.states import find, map_nodes, walk
+from gradjax.core.states import Node, arrays_in, map_nodes, read, unbox, walk, with_arrays
 from gradjax.core.trees import Scalar, Tree, name_of, plain_path
 
 # A divisor under which a value adds nothing to the noise scale.
@@ -42,13 +42,15 @@ def adam_preconditioner(state: Tree, *, b2: Scalar, eps: Scalar = 1e-8) -> Tree:
     """
     checks.require("b2", b2, lambda x: 0 <= x < 1, "at least 0 and below 1")
     checks.non_negative("eps", eps)
-    if any(_uses_adamax(owner.tx, set()) for _, owner in walk(state, _has_tx)):
+    if any(_uses_adamax(owner.tx, set()) for owner in _owners(state)):
         raise ValueError(
             "The optimizer is Adamax, whose nu is a largest magnitude and not a mean square. Leave "
             "preconditioner= out, or pass that nu itself."
         )
 
-    def divisors(adam: optax.ScaleByAdamState) -> Tree:
+    def divisors(node: Node) -> Tree:
+        adam = unbox(node.state)
+
         def divisor(moment: Array) -> Array:
             nu = widen(jnp.real(moment))
             corrected = nu / forgotten(b2, jnp.maximum(adam.count, 1))
@@ -72,12 +74,12 @@ def reset_adam(state: Tree) -> Tree:
         >>> int(optax.tree.get(gradjax.reset_adam(state), "count"))
         0
     """
-    _adams(state)
-    return map_nodes(optax.tree.zeros_like, state, optax.ScaleByAdamState)
+    arrays = [pair for node in _adams(state) for pair in arrays_in(node.source, node.place)]
+    return with_arrays(state, {path: jnp.zeros_like(array) for path, array in arrays})
 
 
-def _adams(state: Tree) -> list[optax.ScaleByAdamState]:
-    adams = find(state, optax.ScaleByAdamState)
+def _adams(state: Tree) -> list[Node]:
+    adams = [node for node in walk(read(state)) if node.is_a(optax.ScaleByAdamState)]
     if not adams:
         raise ValueError(
             "state holds no Adam. Pass the state of an optimizer such as optax.adam or optax.adamw."
@@ -102,8 +104,8 @@ def _fill_masked(first: Tree, second: Tree, place: KeyPath = ()) -> Tree:
     )
 
 
-def _has_tx(node: Any) -> bool:
-    return hasattr(node, "tx") and hasattr(node, "opt_state")
+def _owners(state: Tree) -> list[Any]:
+    return [node.source for node in walk(read(state)) if hasattr(node.source, "tx")]
 
 
 def _uses_adamax(part: Any, seen: set[int]) -> bool:

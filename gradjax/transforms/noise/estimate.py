@@ -4,14 +4,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import struct
 from jax import Array, lax
 
 from gradjax.core import checks
 from gradjax.core.numerics import float32
 from gradjax.core.prefix import UNGROUPED
-from gradjax.core.states import Report, find, report_of
-from gradjax.core.trees import Scalar, Tree
+from gradjax.core.registry import Flow, declare
+from gradjax.core.sharding.types import is_readable, on_host
+from gradjax.core.states import Node, read, walk
+from gradjax.core.trees import Path, Scalar, Tree
 
 # From this progress on, float32 rounds a gain by more than 0.02%.
 _LONG_RUN = 2.0**12
@@ -127,12 +130,45 @@ class SteeringNoiseState(NoiseScaleState):
     """The tracker by which `adaptive_batch` steers. A chain may have another one beside it."""
 
 
-@report_of.register(NoiseScaleState)
-def _report(state: NoiseScaleState) -> Report:
+def is_steering(node: Node) -> bool:
+    """Whether the node is such a tracker. A restored one has no class, and its place tells."""
+    return node.is_a(SteeringNoiseState) or node.place[-1:] == ("steering",)
+
+
+def _metrics(state: NoiseScaleState) -> dict[str, Array]:
     values = {"noise_scale": state.estimate().noise_scale}
     groups = [name for name in state.noise_sqr_norm if name != UNGROUPED]
-    values |= {f"noise_scale/{name}": state.estimate([name]).noise_scale for name in groups}
-    return Report(values, passive=True)
+    return values | {f"noise_scale/{name}": state.estimate([name]).noise_scale for name in groups}
+
+
+def _inside_multi_steps(node: Node) -> str | None:
+    if not any(outer.is_a(optax.MultiStepsState) for outer in node.outer):
+        return None
+    return (
+        "The noise scale is tracked inside optax.MultiSteps, which shows it the samples and "
+        "the size of only the last call of each batch. Its gain, its progress and any "
+        "consecutive estimate will be wrong. Use gradjax.accumulate(tx, every) instead."
+    )
+
+
+def _settings(state: NoiseScaleState) -> list[Path]:
+    # Without the setting, the base batch size starts at 0, and the tracker works it out.
+    base = state.noise_base_batch_size
+    is_given = is_readable(base) and on_host(base).any()
+    return [("noise_min_variance",), *([("noise_base_batch_size",)] if is_given else [])]
+
+
+declare(
+    NoiseScaleState,
+    "the noise estimate",
+    mirrors=("noise_previous",),
+    optional=("noise_previous",),
+    warning=_inside_multi_steps,
+    flow=Flow.PASSES,
+    metrics=_metrics,
+    settings=_settings,
+    subject="noise_variance",
+)
 
 
 def noise_estimate(state: Tree, group: Any = None) -> NoiseEstimate:
@@ -143,9 +179,10 @@ def noise_estimate(state: Tree, group: Any = None) -> NoiseEstimate:
         group: One label of the tracker's `groups`. The default is the sum over all of them. Under
             `adaptive_batch`, which has no groups, it is read from a tracker inside.
     """
-    trackers = find(state, NoiseScaleState)
-    steering = [tracker for tracker in trackers if isinstance(tracker, SteeringNoiseState)]
-    others = [tracker for tracker in trackers if not isinstance(tracker, SteeringNoiseState)]
+    nodes = [node for node in walk(read(state)) if node.is_a(NoiseScaleState)]
+    steering = [node.state for node in nodes if is_steering(node)]
+    others = [node.state for node in nodes if not is_steering(node)]
+    trackers = steering + others
     if len(steering) == 1:
         trackers = others if others and group is not None else [*steering]
     if not trackers:

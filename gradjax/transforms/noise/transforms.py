@@ -9,8 +9,8 @@ from jax import Array
 
 from gradjax.core import checks
 from gradjax.core.numerics import float32, multiply
+from gradjax.core.registry import Flow, declare
 from gradjax.core.sharding.layout import Layout
-from gradjax.core.states import Report, report_of
 from gradjax.core.trees import Path, Scalar, Tree, map_gradients
 from gradjax.transforms.noise.estimate import NoiseScaleState
 from gradjax.transforms.noise.tracker import Tracker
@@ -25,9 +25,14 @@ class AdaScaleState(NamedTuple):
     inner_state: Tree
 
 
-@report_of.register(AdaScaleState)
-def _report(state: AdaScaleState) -> Report:
-    return Report({"gain": state.adascale_gain}, wraps=state.inner_state)
+declare(
+    AdaScaleState,
+    "the gain of adascale",
+    inner=("inner_state",),
+    parts=("tracker",),
+    flow=Flow.WRAPS,
+    metrics=lambda state: {"gain": state.adascale_gain},
+)
 
 
 def track_noise_scale(

@@ -19,9 +19,9 @@ from gradjax.core.norms.measurement import Measurement
 from gradjax.core.norms.rows import Rows, whole_leaves
 from gradjax.core.numerics import widen
 from gradjax.core.sharding.layout import Layout
-from gradjax.core.states import find, has_report, report_of, walk
+from gradjax.core.states import read, walk
 from gradjax.core.trees import Path, Tree, differentiated, gradients, map_gradients, named_leaves
-from gradjax.transforms.wrapping import context
+from gradjax.transforms.wrapping import context, order
 from gradjax.transforms.wrapping.branching import branch, conform
 from gradjax.transforms.wrapping.call import Call, Output
 
@@ -41,12 +41,19 @@ class Wrapper(abc.ABC):
         return self
 
     @abc.abstractmethod
-    def init(self, params: Tree) -> Tree:
+    def start(self, params: Tree) -> Tree:
         """The state before the first call."""
 
     @abc.abstractmethod
     def run(self, call: Call, state: Any) -> tuple[Tree, Any]:
         """The call's output and the new state. It must use `pass_on` for the inner transform."""
+
+    def init(self, params: Tree) -> Tree:
+        """The `init` of optax."""
+        with order.inside_a_wrapper():
+            state = self.start(params)
+        order.warn_of_misplaced_parts(state)
+        return state
 
     def update(
         self, updates: Tree, state: Tree, params: Tree = None, **extra_args: Any
@@ -151,10 +158,10 @@ def _in_plain_dtypes(updates: Tree, update: Any, call: Call, state: Tree) -> Tre
 
 def _reads_each_leaf(state: Tree) -> bool:
     """Whether a transform in `state` needs each leaf's norm, or the norm of only some leaves."""
-
-    def reports(tree: Tree) -> list[Any]:
-        return [report_of(node) for _, node in walk(tree, has_report)]
-
-    masked = find(state, optax.MaskedState)
-    takes_partial_norm = any("grad_norm" in report.values for report in reports(masked))
-    return takes_partial_norm or any(report.reads_each_leaf for report in reports(state))
+    for node in walk(read(state)):
+        if node.kind.cls is not None:
+            is_masked = any(outer.is_a(optax.MaskedState) for outer in node.outer)
+            takes_partial_norm = is_masked and "grad_norm" in node.kind.metrics(node.state)
+            if takes_partial_norm or node.kind.reads_each_leaf(node.state):
+                return True
+    return False

@@ -1,0 +1,80 @@
+"""The declarations of the states of optax and Flax."""
+
+from typing import Any
+
+import optax
+from flax.training import train_state
+
+from gradjax.core.decision import Decision
+from gradjax.core.registry import Flow, Order, Rank, declare
+from gradjax.core.states import USUAL_INNER
+
+_INNER = (*USUAL_INNER, "fast_state", "adv_state")
+_MOMENTS = ("mu", "nu", "trace")
+
+GATHERS_CALLS = Order(
+    Rank.BATCH,
+    "optax.MultiSteps",
+    "The outer wrapper then sees single calls, most of which lead to no update, so the norms of "
+    "updates that it reports are mostly 0.",
+)
+
+# An `nnx.Optimizer` has just these marks, and a subclass of Flax's train state may add any field.
+TRAIN_STATE = declare(
+    train_state.TrainState,
+    "the train state",
+    marks=("step", "opt_state"),
+    inner=("opt_state",),
+    mirrors=("params",),
+    moments=("params",),
+    counts_calls=("step",),
+)
+SCHEDULE = declare(optax.ScaleByScheduleState, "count", moments=("count",))
+MULTI_STEPS = declare(
+    optax.MultiStepsState,
+    "the batch of optax.MultiSteps",
+    inner=("inner_opt_state",),
+    mirrors=("acc_grads",),
+    optional=("skip_state",),
+    order=GATHERS_CALLS,
+    decision=lambda state: Decision(kept=(state.mini_step != 0) | (state.gradient_step == 0)),
+    gathered=lambda state: (state.mini_step, None),
+)
+declare(
+    optax.InjectStatefulHyperparamsState,
+    "injected hyperparameters",
+    inner=("inner_state",),
+    inner_by_name=("hyperparams_states",),
+    settings=lambda state: [
+        ("hyperparams", name)
+        for name in state.hyperparams
+        if name not in (state.hyperparams_states or {})
+    ],
+    flow=Flow.WRAPS,
+)
+declare(optax.PartitionState, "inner_states", inner_by_name=("inner_states",))
+
+
+def _declare_by_habit(cls: Any, **facts: Any) -> None:
+    """Declares a state whose fields are named as optax usually names them."""
+    inner = tuple(name for name in cls._fields if name in _INNER)
+    moments = tuple(name for name in cls._fields if name in _MOMENTS)
+    title = ", ".join(sorted(cls._fields))
+    declare(cls, title, inner=inner, mirrors=moments, moments=moments, history=(), **facts)
+
+
+# Other optimizers save the same fields as Adam, and a restored state is taken for the first.
+_FACTS: dict[Any, dict[str, Any]] = {
+    optax.ScaleByAdamState: {},
+    optax.MaskedState: {},
+    optax.ApplyIfFiniteState: {"flow": Flow.WRAPS},
+    optax.contrib.MuonState: {"settings": lambda state: [("ns_coeffs",)]},
+    optax.contrib.ScheduleFreeState: {"settings": lambda state: [("b1",)]},
+}
+_DECLARED_ABOVE = {SCHEDULE.cls, MULTI_STEPS.cls, optax.PartitionState}
+for _name, _cls in (vars(optax) | vars(optax.contrib)).items():
+    _is_state = _name.endswith("State") and getattr(_cls, "_fields", ())
+    if _is_state and _cls not in _DECLARED_ABOVE and "hyperparams" not in _cls._fields:
+        _FACTS.setdefault(_cls, {})
+for _cls, _facts in _FACTS.items():
+    _declare_by_habit(_cls, **_facts)
