@@ -6,21 +6,30 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from gradjax.core import checks, fp8
 from gradjax.core.decision import decision_of
+from gradjax.core.loss_scale import scale_growth
 from gradjax.core.norms.measurement import measure
 from gradjax.core.numerics import counted
 from gradjax.core.registry import declare_alias
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.sharding.types import AxisName
-from gradjax.core.states import find
+from gradjax.core.states import find, map_nodes
 from gradjax.core.stats import GradientStats
-from gradjax.core.trees import Scalar, Tree, gradients, name_of, named_leaves, with_leaves
+from gradjax.core.trees import (
+    Scalar,
+    Tree,
+    gradients,
+    is_fp8_variable,
+    name_of,
+    named_leaves,
+    with_leaves,
+)
 from gradjax.training import outputs
 from gradjax.training.example_norms import example_norms as pure_example_norms
 from gradjax.training.gradients import value_and_grad as pure_value_and_grad
@@ -32,7 +41,7 @@ from gradjax.training.normalizer import (
 )
 from gradjax.transforms.ema_rule import check_options
 from gradjax.transforms.spike_skipping import SPIKE_STATES
-from gradjax.transforms.wrapping.agreement import agreed_norm
+from gradjax.transforms.wrapping.agreement import agreed_finite, agreed_norm
 from gradjax.transforms.wrapping.branching import select
 from gradjax.transforms.wrapping.call import Call, Output
 from gradjax.transforms.wrapping.wrapper import run_transform, wrapper_in
@@ -104,12 +113,12 @@ def value_and_grad(
     """`gradjax.value_and_grad` for `loss_fn(model, batch, *args)`, with the same options.
 
     The function that it returns is called as `grad_fn(model, batch, *args, state=optimizer)`, and
-    also takes `rng=` and `preconditioner=`. It updates the model's batch statistics and normalizers
-    in place, unless the gradients overflow; `apply_gradients` takes them back on any other dropped
-    step. Random streams always advance, and differ for each microbatch and replica. Writes to a
-    `Param` are dropped, and a module among `args` is read-only: to let a second model change, pass
-    both as `model`, in a tuple, and choose between them with `wrt`. The default of `sharded_over`
-    is that of the optimizer's outermost wrapper.
+    also takes `rng=` and `preconditioner=`. It updates the model's batch statistics, normalizers
+    and fp8 state in place, unless the gradients overflow; `apply_gradients` takes them back on any
+    other dropped step. Random streams always advance, and differ for each microbatch and replica.
+    Writes to a `Param` are dropped, and a module among `args` is read-only: to let a second model
+    change, pass both as `model`, in a tuple, and choose between them with `wrt`. The default of
+    `sharded_over` is that of the optimizer's outermost wrapper.
 
     Args:
         loss_fn: Returns the mean loss of the examples that it is given.
@@ -137,14 +146,17 @@ def value_and_grad(
     differentiate(loss_fn)  # Bad options fail here rather than at the first step.
     own_layout = Layout.of(sharded_over)
     # Normalizers come first, so that no `wrt` can hand them to the optimizer.
-    filters: list[Any] = [NormalizerStat, wrt, nnx.Any(nnx.Param, nnx.RngKey), nnx.RngCount, ...]
+    # An fp8 layer's new state comes as a gradient, whether or not `wrt` names it.
+    constant = nnx.Any(nnx.Param, nnx.RngKey)
+    filters: list[Any] = [NormalizerStat, nnx.Any(wrt, _is_fp8), constant, nnx.RngCount, ...]
 
+    @checks.needs_state
     def grad_fn(
         model: Any,
         batch: Tree,
         *args: Any,
         state: Tree,
-        rng: chex.PRNGKey | None = None,
+        rng: Array | None = None,
         preconditioner: Tree = None,
     ) -> tuple[Any, Tree, GradientStats]:
         graph, *parts = nnx.split(model, *filters)
@@ -154,7 +166,7 @@ def value_and_grad(
         layout = own_layout if own_layout.is_given else _layout_of(state, params)
 
         def pure_loss(
-            params: Tree, batch: Tree, *, rng: chex.PRNGKey, carry: Tree, normalizers: Tree
+            params: Tree, batch: Tree, *, rng: Array, carry: Tree, normalizers: Tree
         ) -> Any:
             fixed = _salted(constants, jax.random.fold_in(rng, 1)) if has_replicas else constants
             copy = nnx.merge(graph, normalizers, params, fixed, *carry, copy=True)
@@ -179,13 +191,21 @@ def value_and_grad(
             preconditioner=preconditioner,
         )
         new_counts, new_statistics = stats.carry
+        new_fp8_state = nnx.filter_state(grads, _is_fp8)
         # Copies, because the model's own variables are about to change.
-        earlier = jax.tree.map(lambda leaf: leaf, (statistics, averages))
+        earlier = jax.tree.map(
+            lambda x: x, (statistics, averages, nnx.filter_state(params, _is_fp8))
+        )
         # `optimizer.update` cannot go back to them, so an overflow is kept out of the model here.
-        norm = agreed_norm(measure(gradients(grads), layout.axes(grads)), layout.peers(grads))
-        new = select(jnp.isfinite(norm), (new_statistics, stats.normalizers), earlier)
+        peers = layout.peers(grads)
+        norm = agreed_norm(measure(gradients(grads), layout.axes(grads)), peers)
+        finite = jnp.isfinite(norm) & agreed_finite(fp8.state_leaves(grads), peers)
+        new = select(finite, (new_statistics, stats.normalizers, new_fp8_state), earlier)
         nnx.update(model, new_counts, *new)
-        return value, grads, stats.replace(carry=None, normalizers=None, earlier_statistics=earlier)
+        stats = stats.replace(
+            carry=None, normalizers=None, earlier_statistics=earlier, fp8_state=new_fp8_state
+        )
+        return value, nnx.filter_state(grads, wrt), stats
 
     return grad_fn
 
@@ -201,8 +221,9 @@ def apply_gradients(
     """`optimizer.update(model, grads)`, done as `TrainState.apply_gradients` does it.
 
     It is faster, because the updates are added where they are computed and never stored. On a
-    dropped step, an overflow or a spike, the model's batch statistics and normalizers go back to
-    what they were before `value_and_grad`. `optimizer.step` does not count overflows.
+    dropped step, an overflow or a spike, the model's batch statistics, normalizers and fp8 state
+    go back to what they were before `value_and_grad`. `optimizer.step` does not count overflows.
+    fp8 state among the gradients is assigned, and never reaches `tx`.
 
     Args:
         model: The one that `value_and_grad` was given. It changes in place.
@@ -212,20 +233,29 @@ def apply_gradients(
             argument.
         extra_args: Further keywords for `tx.update`, such as `{"value": loss}`.
     """
-    params = nnx.as_pure(nnx.state(model, optimizer.wrt))
-    opt_state = nnx.as_pure(optimizer.opt_state)
+    state_of = functools.partial(nnx.state, graph=optimizer.graph)
+    trained = nnx.All(optimizer.wrt, nnx.Not(_is_fp8))
+    params = nnx.as_pure(state_of(model, trained))
+    opt_state = _without(state_of(model, nnx.All(optimizer.wrt, _is_fp8)), optimizer.opt_state)
     extra_args = nnx.as_pure(dict(extra_args or {}))
+    # Gradients from `nnx.grad` bring the fp8 state with them, and have not assigned it yet.
+    new_fp8_state = fp8.state_leaves(state_of(grads, _is_fp8))
     if stats is not None:
-        extra_args = {"stats": stats.replace(earlier_statistics=None), **extra_args}
-    grads = nnx.as_pure(nnx.state(grads, optimizer.wrt))
-    call = Call(grads, params, extra_args, Output.new_params(params))
+        extra_args = {"stats": stats.replace(earlier_statistics=None, fp8_state=None), **extra_args}
+        new_fp8_state |= fp8.state_leaves(stats.fp8_state)
+    grads = nnx.as_pure(state_of(grads, trained))
+    call = Call(grads, params, extra_args, Output.new_params(params), fp8_state=new_fp8_state)
     params, new_opt_state = run_transform(optimizer.tx, call, opt_state)
 
     decision = decision_of(new_opt_state, opt_state)
-    statistics = _statistics_after(decision.dropped, model, stats, opt_state)
+    nnx.update(model, params, *_statistics_after(decision.dropped, model, stats, opt_state))
+    fp8_variables = state_of(model, _is_fp8)
+    assigned = fp8.state_leaves(fp8_variables)
+    assigned = select(decision.dropped, assigned, assigned | new_fp8_state)
+    assigned = fp8.in_new_loss_scale(assigned, scale_growth(opt_state, new_opt_state))
+    nnx.update(model, with_leaves(fp8_variables, assigned))
+    nnx.update(optimizer.opt_state, state_of(new_opt_state))
     optimizer.step[...] = counted(optimizer.step[...], ~decision.overflowed)
-    nnx.update(model, params, *statistics)
-    nnx.update(optimizer.opt_state, nnx.state(new_opt_state))
 
 
 def example_norms(
@@ -248,8 +278,9 @@ def example_norms(
         [1.0, 30.0]
     """
 
+    @checks.needs_state
     def norms(
-        model: Any, batch: Tree, *args: Any, state: Tree, rng: chex.PRNGKey | None = None
+        model: Any, batch: Tree, *args: Any, state: Tree, rng: Array | None = None
     ) -> tuple[Array, Array]:
         graph, *parts = nnx.split(model, NormalizerStat, wrt, ...)
         averages, params, rest = parts
@@ -261,6 +292,20 @@ def example_norms(
         return pure_example_norms(pure_loss)(params, batch, state=state, rng=rng)
 
     return norms
+
+
+def _is_fp8(path: Any, variable: Any) -> bool:
+    return is_fp8_variable(variable)
+
+
+def _without(fp8_variables: nnx.State, opt_state: Tree) -> Tree:
+    """The pure `opt_state`, without the moments that Flax has made for those variables."""
+    paths = {path for path, _ in nnx.to_flat_state(fp8_variables)}
+
+    def thinned(moments: nnx.State) -> nnx.State:
+        return nnx.filter_state(moments, lambda path, _: path not in paths)
+
+    return nnx.as_pure(map_nodes(thinned, opt_state, nnx.State) if paths else opt_state)
 
 
 def _statistics_after(
@@ -310,7 +355,7 @@ def _layout_of(state: Tree, params: Tree) -> Layout:
     return Layout.of(None) if are_gathered else wrapper.layout
 
 
-def _salted(variables: Tree, rng: chex.PRNGKey) -> Tree:
+def _salted(variables: Tree, rng: Array) -> Tree:
     """Gives this replica its own version of every random stream."""
     salt = jax.random.bits(rng, dtype=jnp.uint32)
 

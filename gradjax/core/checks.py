@@ -1,10 +1,13 @@
 """Checks of concrete arguments. A traced value cannot be read, so it passes."""
 
+import functools
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -39,7 +42,20 @@ def non_negative(name: str, value: Any) -> None:
 
 def limit(name: str, value: Any) -> None:
     """A threshold. Zero is refused: it means "off" in fairseq and "all zeros" in optax."""
-    require(name, value, lambda x: x > 0, "above 0", "For no limit, pass math.inf.")
+    if not _is_scheduled_zero(value):
+        require(name, value, lambda x: x > 0, "above 0", "For no limit, pass math.inf.")
+
+
+def factor(name: str, value: Any) -> None:
+    """A finite number above 0, which a schedule may take to 0."""
+    if not _is_scheduled_zero(value):
+        positive(name, value)
+
+
+def flag(name: str, value: Any) -> None:
+    """True or false. A text such as "False" or a function would count as true."""
+    if value is not None and not is_traced(value) and not _is_number(value):
+        raise ValueError(f"{name} must be True or False, got {value!r}.")
 
 
 def fraction(name: str, value: Any) -> None:
@@ -69,6 +85,35 @@ def concrete(name: str, value: Any) -> None:
             f"{name} must be known at trace time, got {value!r}. Pass a Python number; with "
             f"optax.inject_hyperparams, add static_args='{name}'."
         )
+
+
+def unscheduled(name: str, value: Any, other_setting: Any) -> None:
+    """A value that shapes a state, and so cannot follow a schedule of `optax.inject_hyperparams`.
+
+    That wrapper turns every setting into an array. It leaves a Python integer weakly typed, which
+    is all that tells one from the first value of a schedule.
+    """
+    is_injected = isinstance(other_setting, jax.Array)
+    if is_injected and isinstance(value, jax.Array) and not value.weak_type:
+        raise ValueError(
+            f"{name} shapes the state, so it cannot follow a schedule. Pass a Python integer, or "
+            f"give optax.inject_hyperparams static_args='{name}'."
+        )
+
+
+def needs_state(function: Function) -> Function:
+    """Explains the keyword `state` to a caller who has left it out."""
+
+    @functools.wraps(function)
+    def checked(*args: Any, **keywords: Any) -> Any:
+        if "state" not in keywords:
+            raise TypeError(
+                "The keyword state= is missing. Pass the TrainState, optax state or nnx.Optimizer, "
+                "so that its loss scale is applied, or state=None for no scaling."
+            )
+        return function(*args, **keywords)
+
+    return checked  # type: ignore[return-value]
 
 
 def one_of(name: str, value: Any, choices: Collection[str]) -> None:
@@ -106,6 +151,12 @@ def same_as_saved(name: str, setting: Any, saved: Any) -> None:
             f"The state was built with {name}={saved}, but the program has {name}={setting}. To "
             "continue under the new setting, use gradjax.adopt(fresh_state, saved_state)."
         )
+
+
+def _is_scheduled_zero(value: Any) -> bool:
+    """Outside `jit`, `optax.inject_hyperparams` passes the value of a schedule as an array."""
+    is_array = isinstance(value, jax.Array) and not is_traced(value) and value.ndim == 0
+    return is_array and bool(value == 0)
 
 
 def _is_number(value: Any) -> bool:

@@ -3,8 +3,19 @@
 from collections.abc import Mapping
 
 import jax.numpy as jnp
+from flax import nnx
 
-from gradjax.core.trees import FP8_COLLECTION, Leaves, Tree, name_of, named_leaves, with_leaves
+from gradjax.core.numerics import multiply
+from gradjax.core.trees import (
+    FP8_COLLECTION,
+    Leaves,
+    Path,
+    Scalar,
+    Tree,
+    name_of,
+    named_leaves,
+    with_leaves,
+)
 
 
 def state_leaves(tree: Tree) -> Leaves:
@@ -26,6 +37,19 @@ def joined(like: Tree, trained: Tree, state: Leaves) -> Tree:
     return with_leaves(type(like)(whole), state)
 
 
+def in_new_loss_scale(state: Leaves, factor: Scalar) -> Leaves:
+    """The fp8 state once the loss scale has been multiplied by `factor`.
+
+    What a layer knows of its output's gradient, it has measured under the loss scale. Left in the
+    old one, that would cut off the gradients after the scale has grown.
+    """
+
+    def is_scaled(path: Path) -> bool:
+        return any(name in ("output_grad_scale", "output_grad_amax_history") for name in path)
+
+    return {path: multiply(x, factor) if is_scaled(path) else x for path, x in state.items()}
+
+
 def check_flax_form(params: Tree) -> None:
     """Raises if `params` holds fp8 state anywhere but where a train state can assign it."""
     misplaced = list(state_leaves(trained_part(params)))
@@ -37,8 +61,11 @@ def check_flax_form(params: Tree) -> None:
 
 
 def refuse(tree: Tree, transform: str) -> None:
-    """Raises if a transform, which can only return updates to add, is given fp8 state."""
-    if any(FP8_COLLECTION in path for path, _ in named_leaves(tree)):
+    """Raises if a transform, which can only return updates to add, is given fp8 state.
+
+    NNX variables pass, because `gradjax.nnx.apply_gradients` keeps them from the transform.
+    """
+    if state_leaves(nnx.as_pure(tree)):
         raise ValueError(
             f"{transform} was given Flax's fp8 collection '{FP8_COLLECTION}'. Its values must be "
             "assigned, and an update that is added cannot carry them. Use gradjax.TrainState."

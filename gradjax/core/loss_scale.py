@@ -138,6 +138,7 @@ def dynamic_loss_scale(
     checks.count("scale_window", scale_window)
     checks.fraction("tolerance", tolerance)
     checks.count("hysteresis", hysteresis)
+    checks.flag("keep_on_bad_loss", keep_on_bad_loss)
     if hysteresis != 1 and tolerance != 0:
         raise ValueError(
             f"hysteresis={hysteresis} and tolerance={tolerance} are two rules for when an overflow "
@@ -245,6 +246,13 @@ def scale_in(state: Tree) -> Array | None:
             "scaling."
         )
     return found[0].state.scale if found else None
+
+
+def scale_growth(before: Tree, after: Tree) -> Scalar:
+    """The factor by which the loss scale has changed from one state to the other."""
+    old = scale_in(before)
+    new = scale_in(after)
+    return 1.0 if old is None or new is None else new / old
 
 
 def _start(scale: Scalar, **settings: Any) -> LossScale:

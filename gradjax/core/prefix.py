@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import optax
 
-from gradjax.core.trees import Path, Tree, name_of, plain_path
+from gradjax.core.trees import Path, Tree, name_of, named_leaves
 
 UNGROUPED = "all"
 
@@ -28,10 +28,8 @@ class Prefix:
         cls, argument: str, tree: Tree, is_leaf: Callable[[Any], bool] | None = None
     ) -> "Prefix":
         """Flattens `tree`, the value of the option called `argument`."""
-        leaves = jax.tree.leaves_with_path(
-            tree, is_leaf=lambda node: node is None or bool(is_leaf and is_leaf(node))
-        )
-        return cls(argument, tuple((plain_path(path), value) for path, value in leaves))
+        entries = named_leaves(tree, lambda node: node is None or bool(is_leaf and is_leaf(node)))
+        return cls(argument, tuple(entries))
 
     def per_leaf(self, tree: Tree) -> dict[Path, Any]:
         """The entry that covers each leaf of `tree`."""
@@ -39,8 +37,7 @@ class Prefix:
         values = {}
         used = set()
         holes = set()
-        for key_path, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_hole):
-            path = plain_path(key_path)
+        for path, leaf in named_leaves(tree, _is_hole):
             owner = next((start for start in _starts(path) if start in entries), None)
             used.add(owner)
             if _is_hole(leaf):

@@ -74,6 +74,8 @@ class GradientStats(struct.PyTreeNode):
     normalizers: Tree = None
     # The statistics that an NNX model had before this call, for a dropped step to go back to.
     earlier_statistics: Tree = None
+    # The new state of an NNX model's fp8 layers, for the guard to check.
+    fp8_state: Tree = None
     # Whether `state=` was something other than None, and yet held no loss scale.
     found_no_scale: bool = struct.field(pytree_node=False, default=False)
     # Whether `accumulate` made these stats from calls that had none, so that `weight` counts calls.

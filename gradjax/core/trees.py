@@ -7,15 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import nnx
+from flax.core import meta
 from jax import Array
-from jax.tree_util import GetAttrKey, KeyPath, keystr
+from jax.tree_util import GetAttrKey, keystr
 
 Tree: TypeAlias = Any
 Path: TypeAlias = tuple[str, ...]
 Leaves: TypeAlias = dict[Path, Array]
 Scalar: TypeAlias = float | Array
+IsLeaf: TypeAlias = Callable[[Any], bool] | None
 
 # Flax's fp8 layers keep their scales in this collection, and return new ones as its "gradients".
+# In NNX, the type of their variables has this name.
 FP8_COLLECTION = "_overwrite_with_gradient"
 
 
@@ -36,11 +40,9 @@ def is_none(node: Any) -> bool:
     return node is None
 
 
-def plain_path(key_path: KeyPath) -> Path:
-    """A path that is the same for dicts, dataclasses and Flax's boxed variables."""
-    if key_path and key_path[-1] == GetAttrKey("value"):
-        key_path = key_path[:-1]
-    return tuple(keystr((key,), simple=True) for key in key_path)
+def is_fp8_variable(node: Any) -> bool:
+    """Whether the node is an NNX variable that holds the state of an fp8 layer."""
+    return _is_box(node) and any(cls.__name__ == FP8_COLLECTION for cls in type(node).__mro__)
 
 
 def name_of(path: Path) -> str:
@@ -48,10 +50,31 @@ def name_of(path: Path) -> str:
     return "/".join(path) or "<root>"
 
 
-def named_leaves(tree: Tree) -> list[tuple[Path, Any]]:
-    """Every leaf with its path, `None` included, so that gradients line up with parameters."""
-    leaves = jax.tree.leaves_with_path(tree, is_leaf=is_none)
-    return [(plain_path(path), leaf) for path, leaf in leaves]
+def named_leaves(tree: Tree, is_leaf: IsLeaf = is_none) -> list[tuple[Path, Any]]:
+    """Every leaf with its path, `None` included, so that gradients line up with parameters.
+
+    A path is the same for dicts, dataclasses and Flax's boxed variables. That of an NNX variable
+    with fp8 state ends in `FP8_COLLECTION`, so that it is told from a gradient as in Linen.
+    """
+
+    def stops(node: Any) -> bool:
+        return node is not tree if _is_box(node) else bool(is_leaf and is_leaf(node))
+
+    found = []
+    for key_path, node in jax.tree.leaves_with_path(tree, is_leaf=stops):
+        path = tuple(keystr((key,), simple=True) for key in key_path[_is_box(tree) :])
+        if _is_box(node):
+            mark = (FP8_COLLECTION,) if is_fp8_variable(node) else ()
+            found += [(path + inner + mark, leaf) for inner, leaf in named_leaves(node, is_leaf)]
+        else:
+            found.append((path, node))
+    return found
+
+
+def map_named(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+    """`jax.tree.map`, where `function` first gets the path that `named_leaves` gives."""
+    paths = (path for path, _ in named_leaves(tree, is_leaf=None))
+    return jax.tree.map(lambda *leaves: function(next(paths), *leaves), tree, *others)
 
 
 def gradients(tree: Tree) -> Leaves:
@@ -70,16 +93,15 @@ def gradients(tree: Tree) -> Leaves:
 def map_gradients(function: Callable[[Path, Array], Any], tree: Tree) -> Tree:
     """Replaces each leaf that counts as a gradient by `function(path, leaf)`."""
 
-    def visit(key_path: KeyPath, leaf: Any) -> Any:
-        path = plain_path(key_path)
+    def visit(path: Path, leaf: Any) -> Any:
         return function(path, jnp.asarray(leaf)) if is_gradient(path, leaf) else leaf
 
-    return jax.tree.map_with_path(visit, tree)
+    return map_named(visit, tree)
 
 
 def with_leaves(tree: Tree, leaves: Leaves) -> Tree:
     """The tree, with `leaves` in the places that their paths name."""
-    return jax.tree.map_with_path(lambda path, leaf: leaves.get(plain_path(path), leaf), tree)
+    return map_named(leaves.get, tree)
 
 
 def differentiated(params: Tree) -> Tree:
@@ -94,12 +116,27 @@ def apply_updates(params: Tree, updates: Tree) -> Tree:
         moves = is_inexact(param) and is_inexact(update)
         return optax.apply_updates(param, update) if moves else param
 
-    return jax.tree.map(apply, params, updates, is_leaf=is_none)
+    # Updates may be wider than their parameters, which strict promotion would refuse.
+    with jax.numpy_dtype_promotion("standard"):
+        return jax.tree.map(apply, params, updates, is_leaf=is_none)
+
+
+def saved_paths(tree: Tree) -> dict[Path, Path]:
+    """For each leaf's path, the one that goes into the names which a state saves.
+
+    The saved format leaves out every last attribute that is named `value`, and not only that of a
+    box. A checkpoint would not load into a state whose text had another length.
+    """
+    key_paths = [key_path for key_path, _ in jax.tree.leaves_with_path(tree, is_leaf=is_none)]
+    kept = [keys[:-1] if keys[-1:] == (GetAttrKey("value"),) else keys for keys in key_paths]
+    saved = [tuple(keystr((key,), simple=True) for key in keys) for keys in kept]
+    return dict(zip((path for path, _ in named_leaves(tree)), saved, strict=True))
 
 
 def encode_names(names: list[str]) -> Array:
     """The names as UTF-8 text, one a line, for a state to carry into its checkpoints."""
-    text = "\n".join(name.replace("\n", "\0") for name in names)
+    # Orbax refuses an array of size 0.
+    text = "\n".join(name.replace("\n", "\0") for name in names) or "\n"
     return jnp.array(np.frombuffer(text.encode(), np.uint8))
 
 
@@ -108,3 +145,7 @@ def decode_names(text: Any) -> list[str]:
     # Under `vmap` or `pmap`, each member holds the same text.
     lines = np.reshape(text, (-1, np.shape(text)[-1]))[0].tobytes().decode().split("\n")
     return [line.replace("\0", "\n") for line in lines]
+
+
+def _is_box(node: Any) -> bool:
+    return issubclass(type(node), (nnx.Variable, meta.AxisMetadata))

@@ -6,10 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from jax.tree_util import KeyPath
 
 from gradjax.core import checks
-from gradjax.core.trees import Tree, name_of, plain_path
+from gradjax.core.trees import Path, Tree, map_named, name_of
 
 _WIDE = {
     torch.float64: torch.float32,
@@ -35,16 +34,16 @@ def from_torch(tree: Tree, *, copy: bool = True) -> Tree:
         {'w': Array([1, 1], dtype=bfloat16)}
     """
 
-    def convert(path: KeyPath, leaf: Any) -> Any:
+    def convert(path: Path, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
             return leaf
-        tensor = _representable(leaf.detach(), name_of(plain_path(path)))
+        tensor = _representable(leaf.detach(), name_of(path))
         tensor = tensor.resolve_conj().resolve_neg()
         if copy:
             tensor = tensor.clone(memory_format=torch.contiguous_format)
         return jax.dlpack.from_dlpack(tensor.contiguous())
 
-    return jax.tree.map_with_path(convert, tree)
+    return map_named(convert, tree)
 
 
 def to_torch(tree: Tree, *, copy: bool = True) -> Tree:
@@ -56,11 +55,9 @@ def to_torch(tree: Tree, *, copy: bool = True) -> Tree:
         copy: With `False`, a tensor shares the array's memory, and must not be written to.
     """
 
-    def convert(path: KeyPath, leaf: Any) -> Any:
+    def convert(path: Path, leaf: Any) -> Any:
         if checks.is_traced(leaf):
-            raise ValueError(
-                f"The leaf '{name_of(plain_path(path))}' is traced. Call to_torch outside jit."
-            )
+            raise ValueError(f"The leaf '{name_of(path)}' is traced. Call to_torch outside jit.")
         if not isinstance(leaf, (jax.Array, np.ndarray)):
             return leaf
         if leaf.dtype == jax.dtypes.float0:
@@ -73,7 +70,7 @@ def to_torch(tree: Tree, *, copy: bool = True) -> Tree:
         tensor = torch.from_dlpack(jax.device_put(array, device))
         return tensor.clone() if copy else tensor
 
-    return jax.tree.map_with_path(convert, tree)
+    return map_named(convert, tree)
 
 
 def _representable(tensor: torch.Tensor, name: str) -> torch.Tensor:

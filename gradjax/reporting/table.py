@@ -15,6 +15,7 @@ _FP16_OVERFLOW = 65520.0
 _FP16_UNDERFLOW = 2.0**-25
 
 
+@checks.needs_state
 def gradient_table(grads: Tree, params: Tree = None, *, state: Tree) -> str:
     """One row for each leaf, to print on the host.
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gradjax.core import checks
 from gradjax.core.norms.tree_norms import global_norm
 from gradjax.core.sharding import types
 from gradjax.core.trees import Tree
@@ -38,8 +38,9 @@ def example_norms(loss_fn: Callable[..., Array]) -> Callable[..., tuple[Array, A
     """
     grad_fn = value_and_grad(loss_fn)
 
+    @checks.needs_state
     def norms(
-        params: Tree, batch: Tree, *args: Any, state: Tree, rng: chex.PRNGKey | None = None
+        params: Tree, batch: Tree, *args: Any, state: Tree, rng: Array | None = None
     ) -> tuple[Array, Array]:
         _check_rows(batch)
 

@@ -7,10 +7,11 @@ import optax
 from jax import Array
 
 from gradjax.core.decision import Decision
+from gradjax.core.fp8 import in_new_loss_scale
 from gradjax.core.registry import Flow, declare
 from gradjax.core.states import read, walk
 from gradjax.core.stats import GradientStats
-from gradjax.core.trees import Leaves, Tree
+from gradjax.core.trees import Leaves, Scalar, Tree
 
 
 class PendingFp8State(NamedTuple):
@@ -51,10 +52,14 @@ def after_call(
     tx_state: Tree,
     decision: Decision,
     stats: GradientStats | None,
+    growth: Scalar,
 ) -> tuple[Leaves, Tree]:
-    """The fp8 state and the `opt_state` after a call that brought `new` and left `tx_state`."""
+    """The fp8 state and the `opt_state` after a call that brought `new` and left `tx_state`.
+
+    `growth` is the factor by which that call changed the loss scale.
+    """
     if not isinstance(opt_state, PendingFp8State):
-        return optax.tree.where(decision.applied, new, old), tx_state
+        return in_new_loss_scale(optax.tree.where(decision.applied, new, old), growth), tx_state
     is_used = ~decision.dropped
     if stats is not None and stats.weight is not None:
         is_used &= stats.weight > 0
@@ -67,8 +72,10 @@ def after_call(
     has_calls = jnp.stack(_open_calls(tx_state)) > 0
     # There is one maximum for all levels of nested batches, so a dropped batch clears all of it.
     lost_batch = decision.dropped & jnp.any(had_calls & ~has_calls)
-    pending = [jnp.where(has_calls.any() & ~lost_batch, leaf, 0) for leaf in largest.values()]
-    return optax.tree.where(decision.applied, largest, old), PendingFp8State(pending, tx_state)
+    is_open = has_calls.any() & ~lost_batch
+    pending = [jnp.where(is_open, x, 0) for x in in_new_loss_scale(largest, growth).values()]
+    assigned = in_new_loss_scale(optax.tree.where(decision.applied, largest, old), growth)
+    return assigned, PendingFp8State(pending, tx_state)
 
 
 def _open_calls(state: Tree) -> list[Array]:

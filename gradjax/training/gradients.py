@@ -4,11 +4,10 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import chex
 import jax
 import numpy as np
 from flax import nnx
-from jax.tree_util import KeyPath
+from jax import Array
 
 from gradjax.core import checks, fp8
 from gradjax.core.loss_scale import scale_in
@@ -17,7 +16,16 @@ from gradjax.core.sharding import collectives, types
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.sharding.types import Axes, AxisName
 from gradjax.core.stats import GradientStats
-from gradjax.core.trees import Leaves, Scalar, Tree, gradients, is_none, name_of, plain_path
+from gradjax.core.trees import (
+    Leaves,
+    Path,
+    Scalar,
+    Tree,
+    gradients,
+    is_none,
+    map_named,
+    name_of,
+)
 from gradjax.training import batches, outputs
 from gradjax.training.step import Step, run_replicas
 from gradjax.training.train_state import TrainState
@@ -84,17 +92,19 @@ def value_and_grad(
     for name, count in (("microbatches", microbatches), ("replicas", replicas)):
         checks.concrete(name, count)
         checks.count(name, count)
+    checks.flag("has_aux", has_aux)
     microbatches = int(microbatches)
     replicas = int(replicas)
     reductions = outputs.aux_reductions(aux_reduce)
     own_layout = Layout.of(sharded_over).of_trained_part()
 
+    @checks.needs_state
     def grad_fn(
         params: Tree,
         batch: Tree,
         *args: Any,
         state: Tree,
-        rng: chex.PRNGKey | None = None,
+        rng: Array | None = None,
         carry: Tree = None,
         normalizers: Tree = None,
         preconditioner: Tree = None,
@@ -143,7 +153,8 @@ def _check_params(params: Tree) -> None:
 def _layout_in(state: Tree, params: Tree, axes: Axes) -> Layout:
     """The layout that a `TrainState` was given, for those of `params` that are split as its own.
 
-    A leaf that was cast is. One that was gathered has another shape, and is not.
+    A leaf that was only cast has kept its shape, and keeps its layout. A leaf that was gathered
+    has another shape, and counts as whole.
     """
     if not isinstance(state, TrainState) or not state.guard_settings.layout.is_given:
         return Layout.of(None)
@@ -173,10 +184,9 @@ def _layout_in(state: Tree, params: Tree, axes: Axes) -> Layout:
 def _like_params(means: Leaves, params: Tree) -> Tree:
     """The gradients as a tree: float0 for integers, as in JAX, and `None` for a non-array."""
 
-    def gradient(key_path: KeyPath, leaf: Any) -> Any:
-        path = plain_path(key_path)
+    def gradient(path: Path, leaf: Any) -> Any:
         if path in means:
             return types.stored_like(means[path], leaf)
         return np.zeros(leaf.shape, jax.dtypes.float0) if hasattr(leaf, "shape") else None
 
-    return jax.tree.map_with_path(gradient, params)
+    return map_named(gradient, params)

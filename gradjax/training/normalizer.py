@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
-from jax.tree_util import KeyPath
 
 from gradjax.core.norms.measurement import measure
 from gradjax.core.numerics import divide, multiply, root, widen
@@ -16,7 +15,7 @@ from gradjax.core.registry import declare
 from gradjax.core.sharding import collectives, types
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.sharding.types import Axes, AxisName
-from gradjax.core.trees import Scalar, Tree, is_inexact, name_of, plain_path
+from gradjax.core.trees import Path, Scalar, Tree, is_inexact, name_of, named_leaves
 from gradjax.training.outputs import weighted_sum
 from gradjax.transforms.ema_rule import check_options, normalizing_factor
 
@@ -188,8 +187,7 @@ def _is_normalizer(node: Any) -> bool:
 
 
 def _averages(normalizers: Tree) -> list[Array]:
-    def average(key_path: KeyPath, leaf: Any) -> Array:
-        path = plain_path(key_path)
+    def average(path: Path, leaf: Any) -> Array:
         if path[-1:] != ("square_avg",):
             raise ValueError(
                 f"normalizers has the leaf '{name_of(path)}', which is no normalizer. Pass a tree "
@@ -197,7 +195,7 @@ def _averages(normalizers: Tree) -> list[Array]:
             )
         return jnp.asarray(leaf, jnp.float32)
 
-    return [average(*pair) for pair in jax.tree.leaves_with_path(normalizers)]
+    return [average(*pair) for pair in named_leaves(normalizers, is_leaf=None)]
 
 
 @dataclasses.dataclass(frozen=True)

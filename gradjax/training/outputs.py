@@ -6,14 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.tree_util import KeyPath
 
 from gradjax.core import checks
 from gradjax.core.numerics import widen
 from gradjax.core.prefix import Prefix
 from gradjax.core.sharding import collectives, types
 from gradjax.core.sharding.types import Axes
-from gradjax.core.trees import Path, Tree, is_inexact, name_of, plain_path
+from gradjax.core.trees import Path, Tree, is_inexact, map_named, name_of
 
 _MERGED = ("mean", "sum", "max")
 _LOCAL = ("stack", "concat")
@@ -87,8 +86,7 @@ def reduce_aux(
     is_cut = len(shares) * collectives.size(axes) > 1
     is_named = any(path for path, _ in reductions.entries)
 
-    def merge(key_path: KeyPath, values: Array) -> Array | None:
-        path = plain_path(key_path)
+    def merge(path: Path, values: Array) -> Array | None:
         if ways[path] in _LOCAL:
             return None
         if ways[path] == "max":
@@ -105,13 +103,12 @@ def reduce_aux(
             _warn_of_averaged_rows(path)
         return weighted_sum(widen(values), shares, axes)
 
-    def keep(key_path: KeyPath, values: Array) -> Array | None:
-        path = plain_path(key_path)
+    def keep(path: Path, values: Array) -> Array | None:
         if ways[path] == "concat":
             return _in_batch_order(path, values, rows)
         return values if ways[path] == "stack" else None
 
-    return jax.tree.map_with_path(merge, aux), jax.tree.map_with_path(keep, aux)
+    return map_named(merge, aux), map_named(keep, aux)
 
 
 def merge_carry(new: Tree, old: Tree, share: Array, axes: Axes) -> Tree:

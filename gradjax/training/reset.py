@@ -2,10 +2,10 @@
 
 import jax.numpy as jnp
 
-from gradjax.core import checks
+from gradjax.core import checks, fp8
 from gradjax.core.loss_scale import LossScale
 from gradjax.core.states import find, read, walk, with_arrays
-from gradjax.core.trees import Scalar, Tree
+from gradjax.core.trees import Scalar, Tree, with_leaves
 
 
 def reset_guard(state: Tree, *, scale: Scalar | None = None) -> Tree:
@@ -38,9 +38,15 @@ def reset_guard(state: Tree, *, scale: Scalar | None = None) -> Tree:
             "state has no guard to reset. Pass the TrainState, or the state of "
             "gradjax.skip_nonfinite."
         )
-    if scale is not None:
-        _check_scale(scale, find(state, LossScale))
-    return with_arrays(state, arrays)
+    reset = with_arrays(state, arrays)
+    if scale is None:
+        return reset
+    loss_scales = find(state, LossScale)
+    _check_scale(scale, loss_scales)
+    if len(loss_scales) > 1:
+        return reset
+    growth = scale / jnp.max(loss_scales[0].scale)
+    return with_leaves(reset, fp8.in_new_loss_scale(fp8.state_leaves(reset), growth))
 
 
 def _check_scale(scale: Scalar, loss_scales: list[LossScale]) -> None:

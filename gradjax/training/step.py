@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -71,7 +70,7 @@ class Step:
     layout: Layout
     params: Tree
     scale: Array | None
-    rng: chex.PRNGKey | None
+    rng: Array | None
     carry: Tree
     normalizers: Tree
     preconditioner: Tree
@@ -188,7 +187,7 @@ class Step:
     def _local(self, tree: Tree) -> Tree:
         return types.vary(types.on_mesh(tree), self.axes)
 
-    def _key(self, rng: chex.PRNGKey, place: int | Array) -> Array:
+    def _key(self, rng: Array, place: int | Array) -> Array:
         """The key of one sample, which is the same however the replicas are mapped."""
         if not self.axes and self.microbatches == 1:
             return rng

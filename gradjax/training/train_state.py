@@ -11,7 +11,7 @@ from flax.training import train_state
 
 from gradjax.core import fp8
 from gradjax.core.decision import decision_of
-from gradjax.core.loss_scale import LossScale
+from gradjax.core.loss_scale import LossScale, scale_growth
 from gradjax.core.numerics import counted
 from gradjax.core.optax_states import TRAIN_STATE
 from gradjax.core.registry import declare
@@ -79,7 +79,7 @@ class TrainState(train_state.TrainState):
         fp8.check_flax_form(params)
         layout = Layout.of(sharded_over).of_trained_part()
         fp8_leaves = fp8.state_leaves(params)
-        guard = SkipNonfinite(tx, layout, max_consecutive_skips, loss_scale, fp8_leaves)
+        guard = SkipNonfinite(tx, layout, max_consecutive_skips, loss_scale, tuple(fp8_leaves))
         guarded = guard.init(fp8.trained_part(params))
         return cls(
             step=jnp.zeros((), jnp.int32),
@@ -124,10 +124,11 @@ class TrainState(train_state.TrainState):
         if stats is not None:
             extra_args.setdefault("stats", stats)
         trained = fp8.trained_part(self.params)
-        call = Call(fp8.trained_part(grads), trained, extra_args, Output.new_params(trained))
-        limit, layout = self.guard_settings
         fp8_leaves = fp8.state_leaves(grads)
-        guard = SkipNonfinite(self.tx, layout, limit, fp8_state=fp8_leaves)
+        output = Output.new_params(trained)
+        call = Call(fp8.trained_part(grads), trained, extra_args, output, fp8_state=fp8_leaves)
+        limit, layout = self.guard_settings
+        guard = SkipNonfinite(self.tx, layout, limit, fp8_paths=tuple(fp8_leaves))
         tx_state = fp8_state.state_of_tx(self.opt_state)
         trained, guarded = guard.run(
             call, SkipNonfiniteState(self.guard, self.loss_scale, tx_state)
@@ -141,6 +142,7 @@ class TrainState(train_state.TrainState):
             guarded.inner_state,
             decision,
             stats,
+            growth=scale_growth(self.loss_scale, guarded.loss_scale),
         )
         for name, value in fields.items():
             old = getattr(self, name)

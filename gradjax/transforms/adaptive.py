@@ -16,8 +16,9 @@ from gradjax.core.norms.full_range import unit_norms
 from gradjax.core.norms.grouping import map_alike
 from gradjax.core.norms.p_norms import combine
 from gradjax.core.norms.roles import Roles, roles_of
+from gradjax.core.norms.rows import FIRST_AXIS, Stacking
 from gradjax.core.numerics import multiply
-from gradjax.core.prefix import per_leaf
+from gradjax.core.prefix import is_function, per_leaf
 from gradjax.core.sharding import types
 from gradjax.core.sharding.layout import Layout, unknown_dimension
 from gradjax.core.sharding.types import Axes
@@ -29,7 +30,7 @@ from gradjax.core.trees import (
     differentiated,
     gradients,
     name_of,
-    plain_path,
+    named_leaves,
     with_leaves,
 )
 from gradjax.transforms.clip_factor import clip_factor
@@ -47,6 +48,7 @@ def adaptive_grad_clip(
     unit_axes: UnitAxes | None = None,
     exclude: Tree = None,
     stacked: Tree = None,
+    stack_axis: int = FIRST_AXIS,
     sharded_over: Tree = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Multiplies each unit's gradient by `min(1, clipping * max(‖w‖, eps) / ‖g‖)`.
@@ -65,8 +67,8 @@ def adaptive_grad_clip(
         unit_axes: A function of a leaf's key path and the leaf that returns all the axes that
             index its units, or `None` for the layout's choice.
         exclude: A prefix tree, or a function from the gradients to one: true where not to clip.
-        stacked: The same, true where `scan` stacked layers on a leading axis (or the number of
-            such axes). Each layer then has its own units.
+        stacked: As in `leaf_norms`. Each layer then has its own units.
+        stack_axis: As in `leaf_norms`.
         sharded_over: Inside `shard_map`, the full `PartitionSpec` of every leaf that is split.
 
     Examples:
@@ -84,19 +86,22 @@ def adaptive_grad_clip(
             f"unit_axes must be a function, got {unit_axes!r}. Pass lambda path, leaf: "
             f"{unit_axes!r}."
         )
+    for mark in [] if is_function(exclude) else jax.tree.leaves(exclude):
+        checks.flag("exclude", mark)
     own_sharding = Layout.of(sharded_over)
+    stacking = Stacking.of(stacked, stack_axis)
 
     def dimensions_within_units(updates: Tree) -> dict[Path, tuple[int, ...]]:
         leaves = gradients(updates)
         excluded = per_leaf("exclude", exclude, updates)
-        depths = per_leaf("stacked", stacked, updates)
+        layer_axes = stacking.layer_axes(updates)
         within = {}
-        for key_path, _ in jax.tree.leaves_with_path(updates):
-            path = plain_path(key_path)
+        key_paths = [key_path for key_path, _ in jax.tree.leaves_with_path(updates)]
+        for key_path, (path, _) in zip(key_paths, named_leaves(updates, None), strict=True):
             if path in leaves and not excluded[path]:
                 units = unit_axes(key_path, leaves[path]) if unit_axes else None
                 if units is None:
-                    units = default_unit_axes(layout, path, leaves, int(depths[path] or 0))
+                    units = default_unit_axes(layout, path, leaves, layer_axes[path])
                 within[path] = dimensions_within_unit(path, leaves[path], units)
         return within
 

@@ -69,10 +69,13 @@ def scale_by_ema_norm(
         [0.6 0.8]
     """
     check_options(decay, eps, target_scale)
+    for name, flag in [("times_size", times_size), ("debias", debias), ("per_leaf", per_leaf)]:
+        checks.flag(name, flag)
     layout = Layout.of(sharded_over)
 
     def init(params: Tree) -> EmaNormState:
-        shape = (len(named_leaves(differentiated(params))),) if per_leaf else ()
+        # Orbax refuses an array of size 0, which an empty partition would give.
+        shape = (max(len(named_leaves(differentiated(params))), 1),) if per_leaf else ()
         return EmaNormState(
             square_avg=jnp.zeros(shape, jnp.float32),
             square_avg_weight=jnp.zeros((), jnp.float32),

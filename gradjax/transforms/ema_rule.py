@@ -12,7 +12,7 @@ def check_options(decay: Scalar, eps: Scalar, target_scale: Scalar) -> None:
     """Checks the three numbers of the rule."""
     checks.decay(decay)
     checks.non_negative("eps", eps)
-    checks.positive("target_scale", target_scale)
+    checks.factor("target_scale", target_scale)
 
 
 def normalizing_factor(usual_norm: Array, eps: Scalar, target_scale: Scalar) -> Array:

@@ -20,13 +20,15 @@ from gradjax.core.sharding.layout import Layout
 from gradjax.core.sharding.types import Axes
 from gradjax.core.states import find, input_norm, read
 from gradjax.core.trees import (
-    Leaves,
+    FP8_COLLECTION,
+    Path,
     Tree,
     differentiated,
     encode_names,
     is_inexact,
     name_of,
     named_leaves,
+    saved_paths,
 )
 from gradjax.transforms.guard_state import (
     LOSS_FINITE,
@@ -88,13 +90,12 @@ class SkipNonfinite(Wrapper):
 
     Attributes:
         first_scale: The loss scale that `init` starts from.
-        fp8_state: In a `TrainState`, the fp8 state that came with the gradients. It must be finite
-            too, but counts in no norm.
+        fp8_paths: In a `TrainState`, the leaves of the fp8 state, which `init` is not given.
     """
 
     max_consecutive_skips: int
     first_scale: LossScale | None = None
-    fp8_state: Leaves = dataclasses.field(default_factory=dict)
+    fp8_paths: tuple[Path, ...] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -108,7 +109,8 @@ class SkipNonfinite(Wrapper):
     def start(self, params: Tree) -> SkipNonfiniteState:
         """Fresh counters, and a copy of the loss scale that is safe to donate."""
         fp8.refuse(params, "skip_nonfinite")
-        paths = [path for path, _ in named_leaves(differentiated(params))] + list(self.fp8_state)
+        saved = saved_paths(differentiated(params))
+        paths = [saved[path] for path in saved if FP8_COLLECTION not in path] + [*self.fp8_paths]
         guard = GuardState(
             guard_grad_norm=jnp.zeros((), jnp.float32),
             attempted_steps=jnp.zeros((), jnp.int32),
@@ -119,7 +121,8 @@ class SkipNonfinite(Wrapper):
                 overflow_step=jnp.zeros((), jnp.int32),
                 overflow_scale=jnp.ones((), jnp.float32),
                 overflow_loss=jnp.full((), LOSS_UNKNOWN, jnp.int32),
-                overflow_leaves=jnp.zeros(len(paths), bool),
+                # Orbax refuses an array of size 0, which an empty partition would give.
+                overflow_leaves=jnp.zeros(max(len(paths), 1), bool),
             ),
             leaf_names=encode_names([name_of(path) for path in paths]),
         )
@@ -136,7 +139,7 @@ class SkipNonfinite(Wrapper):
         norm = agreed_norm(measured, peers)
         loss_status = _loss_status(call.extra_args, peers)
         spares_scale = _spares_scale(loss_scale, loss_status, call.extra_args)
-        finite = jnp.isfinite(norm) & agreed_finite(self.fp8_state, peers) & ~spares_scale
+        finite = jnp.isfinite(norm) & agreed_finite(call.fp8_state, peers) & ~spares_scale
 
         number = optax.safe_increment(guard.attempted_steps)
         inner_call = call.only_if(finite).replace(steps=Steps(number, number, number))
@@ -156,7 +159,7 @@ class SkipNonfinite(Wrapper):
             overflow_leaves=branch(
                 finite,
                 lambda: last.overflow_leaves,
-                lambda _: self._overflowed_leaves(call.grads, peers),
+                lambda _: _overflowed_leaves(call, peers, last.overflow_leaves.size),
             ),
         )
         streak = _streak(guard.consecutive_skips, finite, inner_state, new_inner_state)
@@ -174,20 +177,6 @@ class SkipNonfinite(Wrapper):
         )
         guard, loss_scale = call.if_it_arrived((guard, loss_scale), state[:2])
         return output, SkipNonfiniteState(guard, loss_scale, new_inner_state)
-
-    def _overflowed_leaves(self, grads: Tree, peers: Axes) -> Array:
-        """A flag for each leaf. It runs only on an overflow, so a clean step pays nothing."""
-        leaves = {
-            path: jnp.asarray(leaf if is_inexact(leaf) else 0.0)
-            for path, leaf in [*named_leaves(grads), *self.fp8_state.items()]
-        }
-        squares = measure(leaves, rows=whole_leaves(leaves)).row_squares()
-        # The barrier keeps this a real branch: XLA for GPUs would run both sides of a plain one.
-        flags = ~jnp.isfinite(lax.optimization_barrier(squares))
-        if not peers:
-            return flags
-        # A loop, so that the guard's collectives are scalars whatever the number of leaves.
-        return lax.map(lambda flag: collectives.pmax(flag, peers), flags.astype(jnp.int32)) > 0
 
     def _check_fit(self, call: Call, state: SkipNonfiniteState) -> None:
         if state.loss_scale is not None and not isinstance(state.loss_scale, LossScale):
@@ -208,12 +197,31 @@ class SkipNonfinite(Wrapper):
                 "was given does not hold it. Pass the whole TrainState, optax state or optimizer."
             )
         expected = state.guard.last_overflow.overflow_leaves.shape[-1]
-        given = len(named_leaves(call.grads)) + len(self.fp8_state)
-        if given != expected:
+        given = len(named_leaves(call.grads)) + len(self.fp8_paths)
+        if max(given, 1) != max(expected, 1):
             raise ValueError(
                 f"The gradients have {given} leaves, but the parameters had {expected}. Pass "
-                "gradients with the parameters' structure."
+                "gradients with the parameters' structure. An NNX model with fp8 state needs "
+                "gradjax.nnx.apply_gradients."
             )
+
+
+def _overflowed_leaves(call: Call, peers: Axes, count: int) -> Array:
+    """A flag for each of the `count` leaves that the guard has a name for.
+
+    It runs only on an overflow, so a clean step pays nothing.
+    """
+    named = [*named_leaves(call.grads), *call.fp8_state.items()][:count]
+    if not named:
+        return jnp.zeros(count, bool)
+    leaves = {path: jnp.asarray(leaf if is_inexact(leaf) else 0.0) for path, leaf in named}
+    squares = measure(leaves, rows=whole_leaves(leaves)).row_squares()
+    # The barrier keeps this a real branch: XLA for GPUs would run both sides of a plain one.
+    flags = ~jnp.isfinite(lax.optimization_barrier(squares))
+    if not peers:
+        return flags
+    # A loop, so that the guard's collectives are scalars whatever the number of leaves.
+    return lax.map(lambda flag: collectives.pmax(flag, peers), flags.astype(jnp.int32)) > 0
 
 
 def _streak(streak: Array, finite: Array, inner_before: Tree, inner_after: Tree) -> Array:

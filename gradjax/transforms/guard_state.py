@@ -129,19 +129,25 @@ GUARD = declare(
 
 def _overflowed_leaves(guard: GuardState) -> str:
     names = decode_names(guard.leaf_names)
+    # A saved name leaves out a last attribute `value`, and is then that of another leaf's module.
+    modules = {name[:end] for name in names for end in range(len(name)) if name[end] == "/"}
+    names = [f"{name}/value" if name in modules else name for name in names]
     flagged = [names[place] for place in np.flatnonzero(guard.last_overflow.overflow_leaves)]
     if not flagged and guard.last_overflow.overflow_loss == LOSS_NOT_FINITE:
         return "Every leaf was finite."
     if not flagged:
-        return "Every leaf was finite, but together their squares overflowed float32."
+        return (
+            "Every leaf was finite, but together their squares overflowed float32, "
+            "or the new state of an fp8 layer was not finite."
+        )
     listed = "".join(f"\n  {name}" for name in flagged[:_MOST_LEAVES])
     rest = ""
     if len(flagged) == len(names) > _MOST_LEAVES:
         rest = "\n  and all the others"
     elif len(flagged) > _MOST_LEAVES:
         # A fault spreads towards the input, so the border of the damage is what locates it.
-        modules = dict.fromkeys(name.rpartition("/")[0] or name for name in flagged[_MOST_LEAVES:])
-        rest = f"\n  and {len(flagged) - _MOST_LEAVES} more, in {', '.join(modules)}"
+        others = dict.fromkeys(name.rpartition("/")[0] or name for name in flagged[_MOST_LEAVES:])
+        rest = f"\n  and {len(flagged) - _MOST_LEAVES} more, in {', '.join(others)}"
     count = f"{len(flagged)} of {len(names)}"
     return f"Gradients were not finite, or too large to square, in {count} leaves:{listed}{rest}"
 

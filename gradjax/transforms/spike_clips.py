@@ -111,7 +111,7 @@ def clip_by_zscore(
         2.0625
     """
     max_norm = math.inf if max_norm is None else max_norm
-    checks.positive("threshold", threshold)
+    checks.factor("threshold", threshold)
     checks.decay(decay)
     checks.count("warmup_steps", warmup_steps)
     checks.limit("max_norm", max_norm)
@@ -185,6 +185,7 @@ def clip_by_quantile(
     layout = Layout.of(sharded_over)
 
     def init(params: Tree) -> SpikeClipState:
+        checks.unscheduled("window", window, eps)
         return SpikeClipState.start(Window.empty(window))
 
     def update(

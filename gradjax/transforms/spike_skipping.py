@@ -135,11 +135,12 @@ def skip_spikes(
     """Drops a step whose norm or loss is a spike: the updates are zero, and `tx` keeps its state.
 
     The rule is OLMo-core's. A spike exceeds the mean of the last `window` values by `threshold`
-    sample deviations. The loss is watched if it is passed as `value=`. Watching starts at half a
-    window, but a non-finite step is always dropped. A gradient of zero enters no window.
+    sample deviations. The loss is watched if it is passed as `value=`. Watching starts once half
+    the window is filled, one step later than in OLMo-core and MaxText. A non-finite step is always
+    dropped. A gradient of zero enters no window.
 
-    It reports `grad_norm`, `skip_threshold`, `loss_threshold`, `skipped`, `skipped_steps` and
-    `dropped`.
+    It reports `grad_norm`, `skip_threshold`, `loss_threshold`, `skipped`, `skipped_steps`,
+    `spikes` and `dropped`.
 
     Args:
         tx: The optimizer, with any clipping.
@@ -159,7 +160,8 @@ def skip_spikes(
         0.0
     """
     checks.count("window", window, minimum=2)
-    checks.positive("threshold", threshold)
+    checks.factor("threshold", threshold)
+    checks.flag("robust", robust)
     return _SkipSpikes(tx, Layout.of(sharded_over), window, threshold, robust).transformation()
 
 
@@ -170,6 +172,7 @@ class _SkipSpikes(Wrapper):
     robust: bool
 
     def start(self, params: Tree) -> SpikeState:
+        checks.unscheduled("window", self.window, self.threshold)
         state = SkipSpikesState(
             norm_window=Window.empty(self.window),
             loss_window=Window.empty(self.window),

@@ -154,7 +154,9 @@ class Measurement:
         return roles_of({path: self.leaves[path] for path in part.paths})
 
     def _leaves_of(self, part: _Part) -> list[Array]:
-        return [self.leaves[path] for path in part.paths]
+        if self.rows is None:
+            return [self.leaves[path] for path in part.paths]
+        return [self.rows[path].in_front(self.leaves[path]) for path in part.paths]
 
     def _depths_of(self, part: _Part) -> tuple[int, ...]:
         return tuple(len(self._rows[path].local_shape) for path in part.paths)

@@ -10,7 +10,7 @@ from jax import Array
 from gradjax.core import checks
 from gradjax.core.norms.measurement import measure
 from gradjax.core.norms.p_norms import by_order, combine, p_norm
-from gradjax.core.norms.rows import Rows, among_all_layers, places, rows_of
+from gradjax.core.norms.rows import Rows, Stacking, among_all_layers, places, rows_of
 from gradjax.core.norms.squares import magnitude
 from gradjax.core.numerics import real_dtype, root
 from gradjax.core.prefix import Prefix, is_function, per_leaf
@@ -42,7 +42,12 @@ def global_norm(
 
 
 def leaf_norms(
-    tree: Tree, *, ord: Scalar = 2, sharded_over: Tree = None, stacked: Tree = None
+    tree: Tree,
+    *,
+    ord: Scalar = 2,
+    sharded_over: Tree = None,
+    stacked: Tree = None,
+    stack_axis: int = 0,
 ) -> Tree:
     """The tree with each real or complex leaf replaced by its norm.
 
@@ -51,7 +56,9 @@ def leaf_norms(
         ord: As in `global_norm`.
         sharded_over: As in `global_norm`. Give a stacked leaf its full `PartitionSpec`.
         stacked: A prefix tree, or a function from `tree` to one: true where `scan` stacked layers
-            on a leading axis (or the number of such axes). Those leaves get a norm for each layer.
+            on an axis, or the number of such axes where scans are nested. Those leaves get a norm
+            for each layer.
+        stack_axis: The place of that axis, or of the first of them. MaxText has it at 1.
 
     Examples:
         >>> jax.tree.map(float, gradjax.leaf_norms({"w": jnp.array([3.0, 4.0]), "b": jnp.zeros(2)}))
@@ -63,7 +70,7 @@ def leaf_norms(
     layout = Layout.of(sharded_over)
     leaves = gradients(tree)
     axes = layout.axes(tree)
-    rows = rows_of(tree, stacked, layout)
+    rows = rows_of(tree, Stacking.of(stacked, stack_axis), layout)
 
     def euclidean() -> list[Array]:
         norms = measure(leaves, axes, rows).row_norms()
@@ -139,7 +146,7 @@ def _p_norm_of_leaves(leaves: Leaves, axes: Mapping[Path, Axes], order: Scalar) 
 
 def _row_p_norms(leaf: Array, rows: Rows, axes: Axes, order: Scalar) -> Array:
     within_row = tuple(range(len(rows.local_shape), leaf.ndim))
-    local = p_norm(jnp.abs(magnitude(leaf)), order, within_row)
+    local = p_norm(jnp.abs(magnitude(rows.in_front(leaf))), order, within_row)
     everywhere = among_all_layers(local, rows.axes).reshape(rows.shape)
     return combine([everywhere], order, axes)
 

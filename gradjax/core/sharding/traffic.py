@@ -1,16 +1,20 @@
 """Which inputs of a function reach other devices, read off its jaxpr."""
 
+import concurrent.futures
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jax.extend import core
+from jax.sharding import PartitionSpec as P
 
 from gradjax.core.sharding.types import Axes, as_axes, union
 
-# These primitives name an axis, but send nothing along it.
-_SILENT = ("axis_index", "pvary", "pcast", "reduced_vary_cast", "vary_unreduced_cast")
+# These primitives name an axis, but send nothing along it. In JAX 0.10 the last two end in "_p".
+_SILENT = ("axis_index", "pvary", "preduced", "reduced_vary_cast", "vary_unreduced_cast")
 
 
 class _Source(NamedTuple):
@@ -35,6 +39,7 @@ class Traffic:
 
     def __init__(self, function: Callable[..., Any], inputs: Sequence[Array]) -> None:
         """Traces `function(*inputs)`, whose first output leaf must be the loss."""
+        _check_reading()
         jaxpr = jax.make_jaxpr(function)(*inputs).jaxpr
         sources = [frozenset({_Source(place)}) for place in range(len(inputs))]
         self._outputs = _follow(jaxpr, sources, has_own_derivative=False)
@@ -55,6 +60,27 @@ class Traffic:
         }
 
 
+@functools.cache
+def _check_reading() -> None:
+    """Raises if this version of JAX writes a sum over devices, or a cast, in an unknown way."""
+
+    def sum_and_cast(x: Array) -> tuple[Array, Array]:
+        varying = lax.pcast(x, "probe", to="varying")
+        return lax.psum(varying, "probe"), varying
+
+    mesh = jax.sharding.AbstractMesh((2,), ("probe",))
+    mapped = jax.shard_map(sum_and_cast, mesh=mesh, in_specs=P(), out_specs=(P(), P("probe")))
+    # The probe must not be traced as a part of the caller's mesh or maps.
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        jaxpr = thread.submit(jax.make_jaxpr(mapped), np.zeros(1, np.float32)).result().jaxpr
+    outputs = _follow(jaxpr, [frozenset({_Source(0)})], has_own_derivative=False)
+    if [_Source(0, "probe") in sources for sources in outputs] != [True, False]:
+        raise RuntimeError(
+            f"gradjax cannot read the collectives of JAX {jax.__version__}, and its gradients "
+            "could be wrong. Upgrade gradjax, or go back to a version of JAX that it is tested on."
+        )
+
+
 def _follow(jaxpr: Any, inputs: Sequence[_Sources], has_own_derivative: bool) -> list[_Sources]:
     """The sources of each output of a jaxpr, given those of its inputs."""
     known = dict(zip(jaxpr.invars, inputs, strict=True))
@@ -71,7 +97,7 @@ def _follow(jaxpr: Any, inputs: Sequence[_Sources], has_own_derivative: bool) ->
 
 
 def _through(equation: Any, inputs: list[_Sources], has_own_derivative: bool) -> list[_Sources]:
-    name = equation.primitive.name
+    name = equation.primitive.name.removesuffix("_p")
     has_own_derivative |= name.startswith("custom_")
     bodies = list(core.jaxprs_in_params(equation.params))
     shape = (len(equation.invars), len(equation.outvars))

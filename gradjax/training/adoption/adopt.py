@@ -171,6 +171,11 @@ def _has_foreign_keys(saved: Tree) -> bool:
 
 
 def _check_is_fresh(fresh: Tree, saved: Tree) -> None:
+    if fresh is None or saved is None:
+        raise ValueError(
+            "adopt needs two states, but was given None. If there is no checkpoint yet, go on with "
+            "the fresh state itself."
+        )
     if isinstance(fresh, optax.GradientTransformation):
         raise ValueError("fresh must be a state, but is a transform. Pass tx.init(params).")
     is_restored = isinstance(fresh, dict) and type(fresh.get("opt_state")) in (dict, list)

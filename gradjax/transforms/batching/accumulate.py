@@ -1,6 +1,7 @@
 """Gathering several calls into one update."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -95,7 +96,8 @@ def accumulate(
 
     A call that is not finite, or has the weight 0, adds nothing and does not count. A batch that
     `skip_spikes` drops inside is discarded whole. It keeps one copy of the gradients in at least
-    float32, and reports `updated`, `dropped`, `batch_size` and `calls_per_update`.
+    float32, and reports `updated`, `dropped`, `batch_size`, `batch_loss`, `batch_grad_norm` and
+    `calls_per_update`.
 
     Args:
         tx: The optimizer, with any clipping. Its schedules count updates.
@@ -222,7 +224,12 @@ class _Accumulate(Gathering):
     every: Any
 
     def start(self, params: Tree) -> AccumulateState:
-        return self.without_calls(params, self._every_after(jnp.zeros((), jnp.int32)))
+        no_updates = jnp.zeros((), jnp.int32)
+        if callable(self.every):
+            checks.require(
+                "every(0)", self.every(no_updates), lambda x: not math.isnan(x), "a number of calls"
+            )
+        return self.without_calls(params, self._every_after(no_updates))
 
     def run(self, call: Call, state: AccumulateState) -> tuple[Tree, AccumulateState]:
         every = self._every_after(state.batch_counts.batch_updates)

@@ -116,7 +116,7 @@ def adaptive_batch(
     """
     checks.count("min_every", min_every)
     checks.count("max_every", max_every, minimum=1 if checks.is_traced(min_every) else min_every)
-    checks.positive("fraction", fraction)
+    checks.factor("fraction", fraction)
     checks.non_negative("power", power)
     if lr_multiplier is not None and not callable(lr_multiplier):
         raise ValueError(
@@ -143,6 +143,8 @@ class _AdaptiveBatch(Gathering):
         state = self.without_calls(params, self.min_every)
         self._check_scalable(state.inner_state)
         if self.lr_multiplier is not None:
+            first = self.lr_multiplier(jnp.ones((), jnp.int32))
+            checks.require("lr_multiplier(1)", first, math.isfinite, "a finite number")
             _warn_if_absolute(self.lr_multiplier)
         elif self._can_grow:
             _warn_if_scheduled(state.inner_state)

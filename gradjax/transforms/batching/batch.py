@@ -16,7 +16,7 @@ from gradjax.core.sharding.types import Axes, sharded_like
 from gradjax.core.stats import Spread, stats_in
 from gradjax.core.trees import Leaves, Path, Scalar, Tree, gradients, with_leaves
 from gradjax.transforms.wrapping.agreement import agreed_loss
-from gradjax.transforms.wrapping.branching import after, branch, conform
+from gradjax.transforms.wrapping.branching import branch, conform, waiting_for
 from gradjax.transforms.wrapping.call import Call, Steps
 
 
@@ -80,7 +80,8 @@ class Batch(NamedTuple):
     @classmethod
     def empty(cls, params: Tree) -> "Batch":
         """A batch with no calls."""
-        leaves = len(gradients(params))
+        # Orbax refuses an array of size 0, which an empty partition would give.
+        leaves = max(len(gradients(params)), 1)
         return cls(
             batch_mean=wide_zeros(params),
             batch_calls=jnp.zeros((), jnp.int32),
@@ -108,7 +109,7 @@ class Batch(NamedTuple):
                 lambda: batch._deviation_with(addition, squares),
                 lambda _: self.batch_deviation,
             )
-            accepted &= after(deviation)
+            accepted = waiting_for(deviation, accepted)
         added = branch(accepted, lambda: batch._added(addition), lambda _: self)
         return added._replace(batch_deviation=deviation)
 

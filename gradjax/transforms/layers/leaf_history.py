@@ -8,7 +8,7 @@ import optax
 from jax import Array
 
 from gradjax.core import checks
-from gradjax.core.norms.rows import Rows, places, rows_of
+from gradjax.core.norms.rows import FIRST_AXIS, Rows, Stacking, places, rows_of
 from gradjax.core.numerics import as_count, float32, forgotten, multiply
 from gradjax.core.registry import declare
 from gradjax.core.sharding.layout import Layout
@@ -21,6 +21,7 @@ from gradjax.core.trees import (
     gradients,
     map_gradients,
     name_of,
+    saved_paths,
 )
 from gradjax.transforms.clip_factor import clip_factor
 from gradjax.transforms.wrapping import context
@@ -61,6 +62,7 @@ def clip_by_leaf_history(
     warmup_steps: int = 100,
     max_norm: Scalar = 1.0,
     stacked: Tree = None,
+    stack_axis: int = FIRST_AXIS,
     sharded_over: Tree = None,
 ) -> optax.GradientTransformationExtraArgs:
     """AdaGC (Wang et al., 2025, arXiv 2502.11034): clips each leaf against its own history γ.
@@ -75,10 +77,12 @@ def clip_by_leaf_history(
 
     Args:
         ratio: How far above its γ a leaf's norm may lie.
-        decay: The share of γ that a step keeps.
+        decay: The share of γ that a step keeps. The authors' own code has a ratio of 1.04 and a
+            decay of 0.99.
         warmup_steps: The steps for which only the global clip applies to a leaf.
         max_norm: The limit of that clip. `math.inf` lifts it.
         stacked: As in `leaf_norms`. Each layer then has its own history.
+        stack_axis: As in `leaf_norms`.
         sharded_over: As in `global_norm`. Layers that are split over devices need a full spec.
 
     Examples:
@@ -88,23 +92,27 @@ def clip_by_leaf_history(
         >>> jax.tree.map(float, tx.update({"a": 0.5, "b": 0.5}, state)[0])
         {'a': 0.25, 'b': 0.5}
     """
-    checks.positive("ratio", ratio)
+    checks.factor("ratio", ratio)
     checks.decay(decay)
     checks.count("warmup_steps", warmup_steps)
     checks.limit("max_norm", max_norm)
     layout = Layout.of(sharded_over)
+    stacking = Stacking.of(stacked, stack_axis)
 
     def init(params: Tree) -> LeafHistoryState:
         params = differentiated(params)
-        rows = rows_of(params, stacked) if gradients(params) else {}
+        rows = rows_of(params, stacking) if gradients(params) else {}
+        saved = saved_paths(params)
         names = [
-            name_of((*path, *map(str, layer)))
+            name_of((*saved[path], *map(str, layer)))
             for path, own in rows.items()
             for layer in np.ndindex(own.shape)
         ]
+        # Orbax refuses an array of size 0, which an empty partition would give.
+        size = max(len(names), 1)
         return LeafHistoryState(
-            history_norms=jnp.zeros(len(names), jnp.float32),
-            history_steps=jnp.zeros(len(names), jnp.int32),
+            history_norms=jnp.zeros(size, jnp.float32),
+            history_steps=jnp.zeros(size, jnp.int32),
             history_names=encode_names(names),
             history_grad_norm=jnp.zeros((), jnp.float32),
             clipped_leaves=jnp.zeros((), jnp.int32),
@@ -112,8 +120,8 @@ def clip_by_leaf_history(
 
     def rows_in(tree: Tree) -> dict[Path, Rows]:
         # Layers count as whole unless a spec says otherwise. The state's size then checks that.
-        whole = {path: own.size for path, own in rows_of(tree, stacked).items()}
-        return rows_of(tree, stacked, context.layout_for(layout), whole)
+        whole = {path: own.size for path, own in rows_of(tree, stacking).items()}
+        return rows_of(tree, stacking, context.layout_for(layout), whole)
 
     def update(
         updates: Tree, state: Tree, params: Tree = None, **extra_args: Any
@@ -159,7 +167,7 @@ def _places_in_state(
 ) -> np.ndarray:
     """Where the gradients' rows lie among those of the parameters, of which some may have none."""
     count = sum(own.size for own in all_rows.values())
-    if count != state.history_norms.size or not rows.keys() <= all_rows.keys():
+    if max(count, 1) != max(state.history_norms.size, 1) or not rows.keys() <= all_rows.keys():
         raise ValueError(
             f"clip_by_leaf_history has a history of {state.history_norms.size} leaves and layers, "
             f"but sees {count}. If layers are split over devices, give sharded_over their full "

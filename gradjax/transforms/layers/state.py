@@ -10,7 +10,7 @@ from jax import Array
 
 from gradjax.core import checks
 from gradjax.core.decision import decision_of
-from gradjax.core.numerics import NO_THRESHOLD, all_finite, divide, float32
+from gradjax.core.numerics import LARGEST_COUNT, NO_THRESHOLD, all_finite, divide, float32
 from gradjax.core.registry import Flow, Incident, Order, Rank, declare
 from gradjax.core.sharding.types import on_host
 from gradjax.core.states import Node, outermost, read, walk
@@ -76,6 +76,10 @@ class Layers(struct.PyTreeNode):
             last_spike=record,
         )
 
+    def wants_weight_norms(self, every: Any) -> Array:
+        """Whether the next batch takes them. Once the count has stopped at its limit, each does."""
+        return (self.layer_batches % every == 0) | (self.layer_batches == LARGEST_COUNT)
+
     def after_batch(self, grad_norms: Array) -> "Layers":
         """Counts a batch, and stores its norms."""
         return self.replace(
@@ -137,18 +141,20 @@ class LayerState(NamedTuple):
 
     @classmethod
     def without_groups(cls, inner_state: Tree) -> "LayerState":
-        """The state for a tree with no gradients, which has one empty array in place of `Layers`.
+        """The state for a tree with no gradients, which has one scalar in place of `Layers`.
 
         `optax.tree.map_params` builds a state from such a tree, and matches it with the real one.
         A leaf matches any `Layers`, whatever its names.
         """
-        return cls(jnp.zeros(0, jnp.float32), inner_state)
+        return cls(jnp.zeros((), jnp.float32), inner_state)
 
     def with_multiplier(self, multiplier: Array, earlier: "LayerState") -> "LayerState":
         """Multiplies the update norms, if they were taken since the `earlier` state."""
         if not isinstance(self.layers, Layers):
             return self
         are_new = self.layers.layer_norms_batch != earlier.layers.layer_norms_batch
+        # Once the count of batches has stopped at its limit, only the norms themselves tell.
+        are_new |= jnp.any(self.layers.layer_update_norms != earlier.layers.layer_update_norms)
         norms = self.layers.layer_update_norms * jnp.where(are_new, multiplier, 1.0)
         return self._replace(layers=self.layers.replace(layer_update_norms=norms))
 

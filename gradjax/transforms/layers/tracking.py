@@ -13,7 +13,7 @@ from jax import Array
 
 from gradjax.core import checks
 from gradjax.core.norms.measurement import Measurement, unread
-from gradjax.core.norms.rows import Rows, rows_of
+from gradjax.core.norms.rows import FIRST_AXIS, Rows, Stacking, rows_of
 from gradjax.core.numerics import as_count, root
 from gradjax.core.prefix import per_leaf
 from gradjax.core.sharding.layout import Layout
@@ -21,7 +21,7 @@ from gradjax.core.trees import Path, Tree, differentiated, gradients, name_of
 from gradjax.transforms.layers.state import UNKNOWN, Layers, LayerState
 from gradjax.transforms.wrapping import context
 from gradjax.transforms.wrapping.agreement import agreed_loss
-from gradjax.transforms.wrapping.branching import after, branch, zeros
+from gradjax.transforms.wrapping.branching import branch, waiting_for, zeros
 from gradjax.transforms.wrapping.call import Call
 from gradjax.transforms.wrapping.wrapper import Wrapper
 
@@ -31,6 +31,7 @@ def track_layers(
     *,
     groups: Tree = None,
     stacked: Tree = None,
+    stack_axis: int = FIRST_AXIS,
     norms_every: int = 10,
     sharded_over: Tree = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -44,8 +45,8 @@ def track_layers(
     Args:
         tx: The optimizer, with `skip_spikes` and any clipping.
         groups: Labels as for `optax.partition`. The default is the path of each leaf's module.
-        stacked: A prefix tree, or a function from the gradients to one: true where `scan` stacked
-            layers on a leading axis. Those give the groups `<group>/0`, `<group>/1` and so on.
+        stacked: As in `leaf_norms`. Such leaves give the groups `<group>/0`, `<group>/1` and so on.
+        stack_axis: As in `leaf_norms`.
         norms_every: Those batches work out the update twice, so 1 about doubles its cost.
         sharded_over: As in `skip_nonfinite`.
 
@@ -59,27 +60,28 @@ def track_layers(
     """
     checks.count("norms_every", norms_every)
     layout = Layout.of(sharded_over)
-    return _TrackLayers(tx, layout, groups, stacked, as_count(norms_every)).transformation()
+    stacking = Stacking.of(stacked, stack_axis)
+    return _TrackLayers(tx, layout, groups, stacking, as_count(norms_every)).transformation()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _TrackLayers(Wrapper):
     groups: Tree
-    stacked: Tree
+    stacking: Stacking
     norms_every: Any
 
     def start(self, params: Tree) -> LayerState:
         weights = differentiated(params)
         if not gradients(weights):
             return LayerState.without_groups(self.tx.init(params))
-        rows = rows_of(weights, self.stacked)
+        rows = rows_of(weights, self.stacking)
         names = tuple(dict.fromkeys(self._row_names(weights, rows)))
         counts = tuple((path, own.size) for path, own in rows.items() if own.local_shape)
         return LayerState(Layers.start(names, counts), self.tx.init(params))
 
     def rows_wanted(self, grads: Tree, state: LayerState, outer: Layout) -> Mapping[Path, Rows]:
         counts = dict(state.layers.layer_counts) if isinstance(state.layers, Layers) else {}
-        return rows_of(grads, self.stacked, self.layout_within(outer), counts)
+        return rows_of(grads, self.stacking, self.layout_within(outer), counts)
 
     def run(self, call: Call, state: LayerState) -> tuple[Tree, LayerState]:
         layers = state.layers
@@ -90,13 +92,13 @@ class _TrackLayers(Wrapper):
         grouping = self._grouping(call.grads, state, measured)
 
         # In the branch that writes the parameters, a norm would make XLA copy all of them.
-        is_due = call.proceeds & (layers.layer_batches % self.norms_every == 0)
+        is_due = call.proceeds & layers.wants_weight_norms(self.norms_every)
         param_norms, update_norms = branch(
             is_due, lambda: self._weight_norms(call, state, measured, grouping), zeros
         )
         if call.is_conditional:
             # The step overwrites the parameters and moments, so it has to wait for those norms.
-            call = call.only_if(after(update_norms))
+            call = call.replace(proceeds=waiting_for(update_norms, call.proceeds))
         output, inner_state = self.pass_on(call, state.inner_state, measured)
 
         peers = context.layout_for(self.layout).peers(call.grads)

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
-from jax.tree_util import KeyPath
+from jax.tree_util import keystr
 
 from gradjax.core import checks
 from gradjax.core.numerics import forgotten, widen
 from gradjax.core.states import Node, arrays_in, map_nodes, read, unbox, walk, with_arrays
-from gradjax.core.trees import Scalar, Tree, name_of, plain_path
+from gradjax.core.trees import Path, Scalar, Tree, name_of
 
 # A divisor under which a value adds nothing to the noise scale.
 _LEFT_OUT = float(jnp.finfo(jnp.float32).max)
@@ -87,17 +87,17 @@ def _adams(state: Tree) -> list[Node]:
     return adams
 
 
-def _fill_masked(first: Tree, second: Tree, place: KeyPath = ()) -> Tree:
+def _fill_masked(first: Tree, second: Tree, place: Path = ()) -> Tree:
     """Joins two groups of a partition. Each has masked the other's leaves, at any depth."""
     if isinstance(first, optax.MaskedNode) or isinstance(second, optax.MaskedNode):
         return second if isinstance(first, optax.MaskedNode) else first
     if isinstance(first, Array):
         raise ValueError(
-            f"state holds several Adams for the leaf '{name_of(plain_path(place))}'. Pass the "
-            "part of it that holds the one you mean."
+            f"state holds several Adams for the leaf '{name_of(place)}'. Pass the part of it that "
+            "holds the one you mean."
         )
     return jax.tree.map_with_path(
-        lambda path, ours, theirs: _fill_masked(ours, theirs, place + path),
+        lambda key, ours, theirs: _fill_masked(ours, theirs, (*place, keystr(key, simple=True))),
         first,
         second,
         is_leaf=lambda node: node is not first,

@@ -51,6 +51,7 @@ class Tracker:
 
     def __post_init__(self) -> None:
         checks.decay(self.decay)
+        checks.flag("consecutive", self.consecutive)
         checks.positive("min_variance", self.min_variance)
         for name in ("base_batch_size", "batch_size"):
             if getattr(self, name) is not None:

@@ -6,11 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.tree_util import KeyPath
 
 from gradjax.core import checks
 from gradjax.core.sharding import types
-from gradjax.core.trees import Tree, is_inexact, name_of, named_leaves, plain_path
+from gradjax.core.trees import Path, Tree, is_inexact, map_named, name_of, named_leaves
 
 # Returns the shapes and dtypes of what the other branch would have given.
 Shapes = Callable[[], Tree]
@@ -36,13 +35,13 @@ def zeros(shapes: Shapes) -> Tree:
     return jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes())
 
 
-def after(sums_of_squares: Array) -> Array:
-    """A condition that is always true, but that XLA can know only once it has those sums.
+def waiting_for(sums_of_squares: Array, condition: Array) -> Array:
+    """The same condition, in a form that XLA can work out only once it has those sums.
 
     A branch that overwrites a leaf must be known to come after every branch that reads it, or XLA
     copies the leaf. It forgets an `optimization_barrier` before it decides that.
     """
-    return ~jnp.any(sums_of_squares < 0)
+    return condition & ~jnp.any(sums_of_squares < 0)
 
 
 def conform(new: Tree, old: Tree, subject: str) -> Tree:
@@ -55,7 +54,7 @@ def conform(new: Tree, old: Tree, subject: str) -> Tree:
             "start it with the containers and leaves that it will have later."
         )
 
-    def cast(path: KeyPath, after: Any, before: Any) -> Any:
+    def cast(path: Path, after: Any, before: Any) -> Any:
         if after is before:
             return after
         after = jnp.asarray(after)
@@ -64,14 +63,14 @@ def conform(new: Tree, old: Tree, subject: str) -> Tree:
         if after.shape != before.shape or becomes_inexact:
             raise ValueError(
                 f"{subject} changes from {jax.typeof(before)} to {jax.typeof(after)} at "
-                f"'{name_of(plain_path(path))}'. Start it with the shape and dtype that it will "
+                f"'{name_of(path)}'. Start it with the shape and dtype that it will "
                 "have later."
             )
         if after.dtype != before.dtype:
             after = after.astype(before.dtype)
         return types.vary(types.sharded_like(after, before), types.varying(before))
 
-    return jax.tree.map_with_path(cast, new, old)
+    return map_named(cast, new, old)
 
 
 def select(condition: Array, new: Tree, old: Tree) -> Tree:

@@ -8,11 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.tree_util import KeyPath
 
 from gradjax.core.numerics import multiply
 from gradjax.core.sharding import types
-from gradjax.core.trees import Tree, apply_updates, map_gradients, named_leaves, plain_path
+from gradjax.core.trees import (
+    Leaves,
+    Path,
+    Tree,
+    apply_updates,
+    map_gradients,
+    map_named,
+    named_leaves,
+)
 from gradjax.transforms.wrapping.branching import Shapes, conform, select
 
 
@@ -73,6 +80,7 @@ class Call:
     Attributes:
         proceeds: Whether every wrapper so far lets the call through. A wrapper never branches on
             its own decision. It adds it here, and the optimizer runs in one branch on the result.
+        fp8_state: What came with the gradients. It must be finite too, but counts in no norm.
     """
 
     grads: Tree
@@ -81,6 +89,7 @@ class Call:
     output: Output
     proceeds: Any = np.True_
     steps: Steps = dataclasses.field(default_factory=Steps)
+    fp8_state: Leaves = dataclasses.field(default_factory=dict)
 
     @property
     def is_conditional(self) -> bool:
@@ -104,10 +113,10 @@ def _zero_updates(grads: Tree, shapes: Tree) -> Tree:
     """Zeros in the dtypes that a step would have given, split over devices as the gradients are."""
     given = dict(named_leaves(grads))
 
-    def zeros(path: KeyPath, shape: jax.ShapeDtypeStruct) -> Any:
-        like = given.get(plain_path(path))
+    def zeros(path: Path, shape: jax.ShapeDtypeStruct) -> Any:
+        like = given.get(path)
         if shape.dtype == jax.dtypes.float0:
             return like
         return jnp.zeros_like(shape) if like is None else types.zeros_like(like, shape.dtype)
 
-    return jax.tree.map_with_path(zeros, shapes)
+    return map_named(zeros, shapes)

@@ -24,6 +24,7 @@ from gradjax.core.trees import Path, Tree, differentiated, gradients, map_gradie
 from gradjax.transforms.wrapping import context, order
 from gradjax.transforms.wrapping.branching import branch, conform
 from gradjax.transforms.wrapping.call import Call, Output
+from gradjax.transforms.wrapping.parcels import Parcel, through_multi_steps
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -59,6 +60,11 @@ class Wrapper(abc.ABC):
         self, updates: Tree, state: Tree, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, Tree]:
         """The `update` of optax."""
+        if isinstance(state, Parcel):
+            updates, new = self.update(
+                updates, state.state, params, **state.extra_args | extra_args
+            )
+            return updates, state._replace(state=new)
         return self.run(Call(updates, params, extra_args, Output.updates(updates)), state)
 
     def transformation(self) -> optax.GradientTransformationExtraArgs:
@@ -116,7 +122,7 @@ def run_transform(
     wrapper = wrapper_in(tx)
     if wrapper is not None:
         return wrapper.run(call, state)
-    update = with_extra_args(tx).update
+    update = through_multi_steps(with_extra_args(tx).update)
     if not call.is_conditional:
         updates, state = update(call.grads, state, call.params, **call.extra_args)
         return call.output.of_step(updates), state
@@ -125,7 +131,8 @@ def run_transform(
         grads = _as_wide_as(call.params, call.grads)
         # Widening changes no value, so the measurement holds for the wider leaves too.
         widened = measured and dataclasses.replace(measured, leaves=gradients(grads))
-        with context.sharing(Layout.of(None), widened):
+        # Widened gradients may meet narrow moments, which strict promotion would refuse.
+        with context.sharing(Layout.of(None), widened), jax.numpy_dtype_promotion("standard"):
             updates, new_state = update(grads, state, call.params, **call.extra_args)
         updates = _in_plain_dtypes(updates, update, call, state)
         return call.output.of_step(updates), conform(new_state, state, "The state of tx")
