@@ -61,7 +61,8 @@ def model_folder(name: str) -> Path:
         return Path(name)
     try:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=FILES))
-    except (OSError, ValueError) as error:
+    # The errors of the client's proxy and Xet layers have no common base with its own.
+    except Exception as error:
         sys.exit(
             f"error: {name} is no folder, and cannot be fetched from Hugging Face "
             f"({type(error).__name__}). Check the name and the network, or give --model a folder "
@@ -72,8 +73,11 @@ def model_folder(name: str) -> Path:
 def read_model(folder: Path) -> tuple[gpt2.Config, dict[str, np.ndarray], CompiledTokenizer]:
     try:
         config = gpt2.Config.read(folder / "config.json")
-        tokenizer = Tokenizer.from_file(folder / "tokenizer.json").compile()
-        return config, load_file(folder / "model.safetensors"), tokenizer
+        tokenizer = Tokenizer.from_file(folder / "tokenizer.json")
+        # `read_rows` cuts and pads the rows itself, whatever the tokenizer was saved with.
+        tokenizer.padding = None
+        tokenizer.truncation = None
+        return config, load_file(folder / "model.safetensors"), tokenizer.compile()
     except (OSError, KeyError, ValueError, SafetensorError) as error:
         sys.exit(f"error: {folder} must hold a GPT-2's {', '.join(FILES)}: {error}")
 

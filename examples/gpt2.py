@@ -12,10 +12,22 @@ import optax
 from flax import nnx
 from jax import Array
 
+# By their names in `config.json`.
+ACTIVATIONS = {
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_new": jax.nn.gelu,
+    "gelu_fast": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+    "tanh": jnp.tanh,
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """The sizes, under the names that they have in `config.json`. The default is GPT-2 small."""
+    """The settings, under their names in `config.json`. The default is GPT-2 small."""
 
     vocab_size: int = 50257
     n_positions: int = 1024
@@ -23,12 +35,16 @@ class Config:
     n_layer: int = 12
     n_head: int = 12
     layer_norm_epsilon: float = 1e-5
+    activation_function: str = "gelu_new"
 
     @classmethod
     def read(cls, path: Path) -> "Config":
         settings = json.loads(path.read_bytes())
         if settings.get("model_type") != "gpt2":
             raise ValueError(f"its model_type is {settings.get('model_type')!r}, and not 'gpt2'")
+        activation = settings.setdefault("activation_function", cls.activation_function)
+        if activation not in ACTIVATIONS:
+            raise ValueError(f"its activation_function {activation!r} is none of {[*ACTIVATIONS]}")
         return cls(**{field.name: settings[field.name] for field in dataclasses.fields(cls)})
 
 
@@ -36,6 +52,7 @@ class Block(nnx.Module):
     def __init__(self, config: Config, dtype: Any, lora_rank: int, rngs: nnx.Rngs) -> None:
         width = config.n_embd
         self.heads = config.n_head
+        self.activation = ACTIVATIONS[config.activation_function]
         self.ln_1 = _layer_norm(config, dtype, rngs)
         self.ln_2 = _layer_norm(config, dtype, rngs)
         linear = functools.partial(nnx.Linear, dtype=dtype, rngs=rngs)
@@ -49,7 +66,7 @@ class Block(nnx.Module):
     def __call__(self, x: Array) -> Array:
         projected = self.attn.c_attn(self.ln_1(x)).reshape(*x.shape[:2], 3, self.heads, -1)
         x += self.attn.c_proj(_causal_attention(*jnp.unstack(projected, axis=2)).reshape(x.shape))
-        return x + self.mlp.c_proj(jax.nn.gelu(self.mlp.c_fc(self.ln_2(x))))
+        return x + self.mlp.c_proj(self.activation(self.mlp.c_fc(self.ln_2(x))))
 
 
 class GPT2(nnx.Module):

@@ -4,6 +4,7 @@ import importlib as _importlib
 from types import ModuleType as _ModuleType
 
 from gradjax import _released_paths, linen, nnx  # noqa: F401
+from gradjax.core.gradient_stats import GradientStats
 from gradjax.core.loss_scale import (
     LossScale,
     dynamic_loss_scale,
@@ -13,7 +14,6 @@ from gradjax.core.loss_scale import (
 )
 from gradjax.core.norms.tree_norms import global_norm, leaf_norms
 from gradjax.core.sharding.all_reduce import all_reduce
-from gradjax.core.stats import GradientStats
 from gradjax.reporting.diagnosis import explain, raise_if_diverged
 from gradjax.reporting.metrics import metrics
 from gradjax.reporting.plots import plot_metrics

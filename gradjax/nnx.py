@@ -13,6 +13,7 @@ from jax import Array
 
 from gradjax.core import checks, fp8
 from gradjax.core.decision import decision_of
+from gradjax.core.gradient_stats import GradientStats
 from gradjax.core.loss_scale import scale_growth
 from gradjax.core.norms.measurement import measure
 from gradjax.core.numerics import counted
@@ -20,7 +21,6 @@ from gradjax.core.registry import declare_alias
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.sharding.types import AxisName
 from gradjax.core.states import find, map_nodes
-from gradjax.core.stats import GradientStats
 from gradjax.core.trees import (
     Scalar,
     Tree,
@@ -233,7 +233,8 @@ def apply_gradients(
             argument.
         extra_args: Further keywords for `tx.update`, such as `{"value": loss}`.
     """
-    state_of = functools.partial(nnx.state, graph=optimizer.graph)
+    # Before Flax 0.12.8 an optimizer has no mode of traversal.
+    state_of = functools.partial(nnx.state, graph=getattr(optimizer, "graph", None))
     trained = nnx.All(optimizer.wrt, nnx.Not(_is_fp8))
     params = nnx.as_pure(state_of(model, trained))
     opt_state = _without(state_of(model, nnx.All(optimizer.wrt, _is_fp8)), optimizer.opt_state)
@@ -248,7 +249,8 @@ def apply_gradients(
     params, new_opt_state = run_transform(optimizer.tx, call, opt_state)
 
     decision = decision_of(new_opt_state, opt_state)
-    nnx.update(model, params, *_statistics_after(decision.dropped, model, stats, opt_state))
+    statistics = _statistics_after(decision.dropped, state_of(model), stats, opt_state)
+    nnx.update(model, params, *statistics)
     fp8_variables = state_of(model, _is_fp8)
     assigned = fp8.state_leaves(fp8_variables)
     assigned = select(decision.dropped, assigned, assigned | new_fp8_state)
@@ -309,11 +311,13 @@ def _without(fp8_variables: nnx.State, opt_state: Tree) -> Tree:
 
 
 def _statistics_after(
-    dropped: Array, model: Any, stats: GradientStats | None, opt_state: Tree
+    dropped: Array, variables: nnx.State, stats: GradientStats | None, opt_state: Tree
 ) -> list[nnx.State]:
     """The model's statistics as they are now, or as `stats` remembers them if `dropped`."""
     if stats is None or stats.earlier_statistics is None:
-        has_statistics = jax.tree.leaves(nnx.state(model, (nnx.BatchStat, NormalizerStat)))
+        has_statistics = jax.tree.leaves(
+            nnx.filter_state(variables, (nnx.BatchStat, NormalizerStat))
+        )
         if has_statistics and find(opt_state, SPIKE_STATES):
             warnings.warn(
                 "A spike that skip_spikes drops will stay in the model's batch statistics. Pass "
@@ -321,7 +325,7 @@ def _statistics_after(
                 stacklevel=3,
             )
         return []
-    current = dict(named_leaves(nnx.state(model)))
+    current = dict(named_leaves(variables))
     unknown = [
         path
         for part in stats.earlier_statistics

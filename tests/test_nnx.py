@@ -143,3 +143,15 @@ def test_normalizers_in_scanned_layers():
 
     gradjax.nnx.value_and_grad(scanned)(layers, X, state=None)
     close(layers.balance.square_avg[...], [1, 32])
+
+
+def test_apply_gradients_goes_by_the_optimizers_mode_of_traversal():
+    model = nnx.Dict(w=nnx.Param(jnp.zeros(())))
+    model.tied = model.w
+    optimizer = nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param, graph=True)
+    grads = nnx.State({"tied": nnx.Param(jnp.ones(()))})
+    with nnx.set_graph_mode(False), pytest.raises(ValueError, match="Duplicate"):
+        nnx.state(model)
+    with nnx.set_graph_mode(False):
+        gradjax.nnx.apply_gradients(model, optimizer, grads)
+    assert model.w[...] == -1

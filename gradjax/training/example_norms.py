@@ -11,7 +11,7 @@ from gradjax.core import checks
 from gradjax.core.norms.tree_norms import global_norm
 from gradjax.core.sharding import types
 from gradjax.core.trees import Tree
-from gradjax.training import batches
+from gradjax.training import slicing
 from gradjax.training.gradients import value_and_grad
 
 
@@ -52,14 +52,14 @@ def example_norms(loss_fn: Callable[..., Array]) -> Callable[..., tuple[Array, A
             return loss, global_norm(grads)
 
         rows = jax.tree.map(lambda leaf: types.unsharded(jnp.asarray(leaf)), batch)
-        return lax.map(of_row, (jnp.arange(batches.length(batch) or 0), rows))
+        return lax.map(of_row, (jnp.arange(slicing.length(batch) or 0), rows))
 
     return norms
 
 
 def _check_rows(batch: Tree) -> None:
     shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(batch)]
-    if not shapes or not all(shapes) or batches.length(batch) is None:
+    if not shapes or not all(shapes) or slicing.length(batch) is None:
         raise ValueError(
             "Every leaf of the batch must start with the axis of examples, but the shapes are "
             f"{shapes}. Pass what is the same for all rows as a further argument, after the batch."

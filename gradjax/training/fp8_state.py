@@ -8,9 +8,9 @@ from jax import Array
 
 from gradjax.core.decision import Decision
 from gradjax.core.fp8 import in_new_loss_scale
+from gradjax.core.gradient_stats import GradientStats
 from gradjax.core.registry import Flow, declare
 from gradjax.core.states import read, walk
-from gradjax.core.stats import GradientStats
 from gradjax.core.trees import Leaves, Scalar, Tree
 
 

@@ -10,12 +10,12 @@ from flax import nnx
 from jax import Array
 
 from gradjax.core import checks, fp8
+from gradjax.core.gradient_stats import GradientStats
 from gradjax.core.loss_scale import scale_in
 from gradjax.core.prefix import Prefix
 from gradjax.core.sharding import collectives, types
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.sharding.types import Axes, AxisName
-from gradjax.core.stats import GradientStats
 from gradjax.core.trees import (
     Leaves,
     Path,
@@ -26,7 +26,7 @@ from gradjax.core.trees import (
     map_named,
     name_of,
 )
-from gradjax.training import batches, outputs
+from gradjax.training import outputs, slicing
 from gradjax.training.step import Step, run_replicas
 from gradjax.training.train_state import TrainState
 
@@ -110,7 +110,7 @@ def value_and_grad(
         preconditioner: Tree = None,
     ) -> tuple[Any, Tree, GradientStats]:
         _check_params(params)
-        batches.check_divisible(batch, replicas, microbatches)
+        slicing.check_divisible(batch, replicas, microbatches)
         axes = types.reducible(axis_name, (params, batch), "Use replicas= in its place")
         step = Step(
             loss_fn=lambda params, batch, **keywords: loss_fn(params, batch, *args, **keywords),

@@ -19,7 +19,7 @@ from gradjax.core.sharding import collectives, types
 from gradjax.core.sharding.traffic import Traffic
 from gradjax.core.sharding.types import Axes
 from gradjax.core.trees import Tree
-from gradjax.training.batches import Weights
+from gradjax.training.slicing import Weights
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,18 +11,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradjax.core import fp8
+from gradjax.core.gradient_stats import GradientStats, preconditioning
 from gradjax.core.numerics import divide, real_dtype
 from gradjax.core.prefix import Prefix
 from gradjax.core.sharding import collectives, types
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.sharding.traffic import Traffic
 from gradjax.core.sharding.types import Axes
-from gradjax.core.stats import GradientStats, preconditioning
 from gradjax.core.trees import Leaves, Scalar, Tree, gradients, map_gradients, name_of, with_leaves
-from gradjax.training import batches, normalizer, outputs
-from gradjax.training.accumulation import Accumulator, Groups
+from gradjax.training import normalizer, outputs, slicing
+from gradjax.training.finite_carry import keep_finite
 from gradjax.training.padding import Padding, array_leaves, with_array_leaves
-from gradjax.training.statistics import keep_finite
+from gradjax.training.sample_mean import Accumulator, Groups
 from gradjax.transforms.wrapping.branching import conform, select
 
 
@@ -83,13 +83,13 @@ class Step:
     def run(self, batch: Tree) -> tuple[Shared, Tree]:
         """What all replicas share, and the aux that stays this one's own."""
         count = self.microbatches
-        size_is_known = self.weight_fn is not None or batches.length(batch) is not None
+        size_is_known = self.weight_fn is not None or slicing.length(batch) is not None
         if count > 1:
-            batch = batches.into_microbatches(batch, count)
+            batch = slicing.into_microbatches(batch, count)
         # Varying parameters get local gradients, so nothing is reduced until the last microbatch.
         leaves = self._local(gradients(self.trained))
         dtype = real_dtype(leaves.values())
-        weights = batches.Weights.of(self.weight_fn, batch, count, self.axes, dtype)
+        weights = slicing.Weights.of(self.weight_fn, batch, count, self.axes, dtype)
         precondition = preconditioning(self.preconditioner, self.trained)
         accumulator = Accumulator(weights, self.layout.axes(self.trained), precondition)
         groups, carry, byproducts = self._over_microbatches(leaves, batch, accumulator)
@@ -105,7 +105,7 @@ class Step:
             carry=keep_finite(carry, self.carry, self.layout.peers(self.trained)),
             normalizers=normalizer.advance(self.normalizers, reports, shares, self.axes),
         )
-        shapes = batches.microbatch_shapes(batch, count)
+        shapes = slicing.microbatch_shapes(batch, count)
         aux, local_aux = outputs.reduce_aux(
             byproducts.aux, self.reductions, shares, self.axes, shapes
         )
@@ -193,7 +193,7 @@ class Step:
             return rng
         return jax.random.fold_in(rng, collectives.index(self.axes) * self.microbatches + place)
 
-    def _merged_fp8_state(self, byproducts: _Byproducts, weights: batches.Weights) -> Leaves:
+    def _merged_fp8_state(self, byproducts: _Byproducts, weights: slicing.Weights) -> Leaves:
         """The largest values over all samples. A batch of weight 0 leaves the state as it was."""
         merged = {}
         old_state = fp8.state_leaves(self.params)
@@ -232,7 +232,7 @@ def run_replicas(step: Step, batch: Tree, count: int) -> tuple[Shared, Tree]:
             f"replicas={count} is for plain jit: JAX cannot reduce over them inside shard_map. "
             "Drop it, name the batch's axes in axis_name, and use microbatches for more samples."
         )
-    slices = batches.into_replicas(batch, count)
+    slices = slicing.into_replicas(batch, count)
     explicit = types.explicit_axes(slices)
     # A replica that lives on an Explicit axis needs the whole of every parameter.
     params = map_gradients(lambda _, leaf: types.unsharded(leaf, explicit), step.params)

@@ -11,15 +11,15 @@ from flax.training import train_state
 
 from gradjax.core import fp8
 from gradjax.core.decision import decision_of
+from gradjax.core.gradient_stats import GradientStats
 from gradjax.core.loss_scale import LossScale, scale_growth
 from gradjax.core.numerics import counted
 from gradjax.core.optax_states import TRAIN_STATE
 from gradjax.core.registry import declare
 from gradjax.core.sharding.layout import Layout
-from gradjax.core.stats import GradientStats
 from gradjax.core.trees import Tree
 from gradjax.training import fp8_state
-from gradjax.training.statistics import keep_finite
+from gradjax.training.finite_carry import keep_finite
 from gradjax.transforms.guard import Guard, SkipNonfinite
 from gradjax.transforms.guard_state import GUARD, GuardState, SkipNonfiniteState
 from gradjax.transforms.wrapping.branching import conform, select

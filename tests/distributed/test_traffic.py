@@ -10,6 +10,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import gradjax
+from gradjax.core.sharding import traffic
 from tests.helpers import MAPS, close, mesh_of, on_devices, place
 
 
@@ -127,3 +128,20 @@ def test_parameters_in_host_memory(options):
         jax.jit(grad_fn)(params, jnp.ones(4), state=gradjax.static_loss_scale(8))[1],
         {"a": 0.25, "b": 0.25},
     )
+
+
+@pytest.mark.parametrize("silent", [(), (*traffic._SILENT, "psum", "psum_invariant")])
+def test_collectives_that_cannot_be_read_are_an_error(silent, monkeypatch):
+    traffic._check_reading.cache_clear()
+    monkeypatch.setattr(traffic, "_SILENT", silent)
+    with pytest.raises(RuntimeError, match="cannot read the collectives"):
+        traffic.Traffic(jnp.sum, [jnp.ones(2)])
+
+
+def test_a_cast_to_reduced_sends_nothing():
+    def crosses(x):
+        reading = traffic.Traffic(lambda x: lax.pcast(x, "data", to="reduced"), [x])
+        return jnp.array(reading.loss_crosses(("data",)))
+
+    mapped = jax.shard_map(crosses, mesh=mesh_of(True, data=2), in_specs=P(), out_specs=P())
+    assert not jax.jit(mapped)(jnp.ones(2))

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import huggingface_hub.errors
 import numpy as np
 import pytest
 import tokenizers
@@ -57,7 +58,11 @@ def flags(folder, tmp_path, *more):
     return list(map(str, [*paths, *sizes, *more]))
 
 
-def logits64(published, tokens):
+def gelu64(y):
+    return y / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (y + 0.044715 * y**3)))
+
+
+def logits64(published, tokens, activation):
     """GPT-2's forward pass on one row."""
     weights = {name.removeprefix("transformer."): f64(value) for name, value in published.items()}
 
@@ -76,18 +81,29 @@ def logits64(published, tokens):
     parts = np.split(dense("attn.c_attn", normalized("h.0.ln_1", x)), 3 * HEADS, 1)
     x = x + dense("attn.c_proj", np.hstack([attended(*parts[h::HEADS]) for h in range(HEADS)]))
     y = dense("mlp.c_fc", normalized("h.0.ln_2", x))
-    x = x + dense("mlp.c_proj", y / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (y + 0.044715 * y**3))))
+    x = x + dense("mlp.c_proj", activation(y))
     return normalized("ln_f", x) @ weights["wte.weight"].T
 
 
-def test_the_loaded_model_is_gpt2_and_padding_does_not_count(folder):
+def config_with(folder, tmp_path, **settings):
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(json.loads((folder / "config.json").read_text()) | settings))
+    return gpt2.Config.read(path)
+
+
+@pytest.mark.parametrize(
+    ("settings", "activation"), [({}, gelu64), ({"activation_function": "tanh"}, np.tanh)]
+)
+def test_the_loaded_model_is_gpt2_and_padding_does_not_count(
+    folder, tmp_path, settings, activation
+):
     published = load_file(folder / "model.safetensors")
-    model = gpt2.GPT2(gpt2.Config.read(folder / "config.json"), np.float32, 2, nnx.Rngs(0))
+    model = gpt2.GPT2(config_with(folder, tmp_path, **settings), np.float32, 2, nnx.Rngs(0))
     gpt2.load_weights(model, published)
     rows = [[3, 1, 4, 1, 5, 2], [2, 7, 1]]
     losses = []
     for row in rows:
-        logits = logits64(published, row[:-1])
+        logits = logits64(published, row[:-1], activation)
         losses += list(np.log(np.exp(logits).sum(1)) - logits[range(len(logits)), row[1:]])
     batch = {
         "tokens": np.array([rows[0], [*rows[1], 0, 0, 0]]),
@@ -136,3 +152,26 @@ def test_without_a_network_it_says_so_in_one_line(tmp_path):
     (line,) = process.communicate(timeout=200)[0].splitlines()
     assert line.startswith("error: distilbert/distilgpt2")
     assert "network" in line
+
+
+def test_an_unknown_activation_is_refused(folder, tmp_path):
+    with pytest.raises(ValueError, match="activation_function 'mish'"):
+        config_with(folder, tmp_path, activation_function="mish")
+
+
+def test_a_tokenizer_that_was_saved_with_padding_and_truncation_does_neither(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    tokenizer = tokenizers.Tokenizer.from_file(copy / "tokenizer.json")
+    tokenizer.padding = tokenizers.Padding(length=9)
+    tokenizer.truncation = tokenizers.Truncation(max_length=2)
+    tokenizer.save(copy / "tokenizer.json")
+    assert finetune_gpt2.read_model(copy)[2].encode("cat sat on").ids == [1, 2, 3]
+
+
+def test_an_error_of_the_download_layer_gets_one_line(monkeypatch):
+    def download(*args, **keywords):
+        raise huggingface_hub.errors.XetDownloadError("The transfer broke off.")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    with pytest.raises(SystemExit, match=r"^error: .*XetDownloadError.*$"):
+        finetune_gpt2.model_folder("no/folder")

@@ -26,8 +26,7 @@ WRAPPERS = {
     "MultiSteps": lambda tx: optax.MultiSteps(tx, 2),
     "chain": lambda tx: optax.chain(optax.identity(), tx),
 }
-# optax.chain itself drops the extra arguments of a MultiSteps.
-PAIRS = [pair for pair in itertools.permutations(WRAPPERS, 2) if pair != ("chain", "MultiSteps")]
+PAIRS = list(itertools.permutations(WRAPPERS, 2))
 
 
 def expected_params(names):
@@ -46,6 +45,7 @@ def expected_params(names):
 
 
 @pytest.mark.filterwarnings("ignore:The noise scale is tracked inside optax.MultiSteps")
+@pytest.mark.filterwarnings("ignore:The wrappers are in a harmful order")
 @pytest.mark.parametrize(("outer", "inner"), PAIRS)
 def test_a_pair_of_wrappers(outer, inner):
     def call(state, batch):

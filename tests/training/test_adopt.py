@@ -310,7 +310,7 @@ def test_a_sharded_checkpoint_moves_to_another_device_count_without_a_gather(tmp
     assert address(state.params["mu"]["mu"]) == address(restored["params"]["mu"]["mu"])
 
 
-def test_a_new_head_needs_leave_by_name():
+def test_a_new_head_must_be_allowed_by_name():
     saved = train(flax_state(ADAMW), 0, 4)
     params = {**PARAMS, "inner_state": {"0": jnp.ones(5), "extra": jnp.ones(1)}}
     for allow_dropped in (False, True):
@@ -418,6 +418,7 @@ def identity_of(path, state):
 
 
 @pytest.mark.parametrize("seed", range(60))
+@pytest.mark.filterwarnings("ignore:The wrappers are in a harmful order")
 @pytest.mark.filterwarnings("ignore:tx has a schedule")
 def test_between_random_chains_nothing_is_misplaced_or_lost_unreported(seed):
     rng, marks = np.random.default_rng(seed), itertools.count(1000)
@@ -452,3 +453,28 @@ def test_between_random_chains_nothing_is_misplaced_or_lost_unreported(seed):
             found.add(origin)
     assert found.isdisjoint(report.dropped)
     assert set(origins.values()) <= found | set(report.dropped)
+
+
+def test_the_last_overflow_of_other_parameters_names_no_leaf():
+    saved = our_state(ADAMW, {"a": 1.0, "b": 1.0}).apply_gradients(grads={"a": 1.0, "b": np.nan})
+    state, _ = gradjax.adopt(our_state(ADAMW, {"a": 1.0, "c": 1.0}), saved, allow_dropped=True)
+    assert gradjax.metrics(state)["skipped_steps"] == 1
+    assert "leaves:" not in gradjax.explain(state)
+    assert "leaves:\n  c\n" in gradjax.explain(state.apply_gradients(grads={"a": 1.0, "c": np.nan}))
+
+
+@pytest.mark.parametrize(("name", "moved"), [("b", -5), ("c", 0)])
+def test_an_open_batch_goes_on_only_for_the_same_parameters(name, moved):
+    tx = gradjax.accumulate(optax.sgd(1.0), 2)
+    saved = our_state(tx, {"a": 0.0, "b": 0.0}).apply_gradients(grads={"a": 8.0, "b": 8.0})
+    state, _ = gradjax.adopt(our_state(tx, {"a": 0.0, name: 0.0}), saved, allow_dropped=True)
+    close(state.apply_gradients(grads={"a": 2.0, name: 2.0}).params, {"a": moved, name: moved})
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_tracker_that_steers_a_batch_stands_in_for_no_other(form, saved_as):
+    saved = train(our_state(gradjax.adaptive_batch(optax.sgd(0.1), max_every=2)), 0, 4)
+    tracked = our_state(gradjax.accumulate(gradjax.track_noise_scale(), 2))
+    state, report = gradjax.adopt(tracked, saved_as(form, saved))
+    assert "opt_state/steering/noise_weight" in report.dropped
+    assert np.isnan(gradjax.metrics(state)["noise_scale"])

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from flax.training import train_state
 
 import gradjax
@@ -148,3 +149,137 @@ def test_what_cannot_assign_it_refuses_it(variables):
             tx.init(variables)
     with pytest.raises(ValueError, match="just the two keys"):
         start({"model": variables})
+
+
+def test_a_batch_that_is_dropped_between_two_accumulations_is_never_assigned():
+    tx = gradjax.accumulate(gradjax.skip_spikes(gradjax.accumulate(optax.sgd(0.1), 2), window=4), 2)
+    calls = {
+        "params": np.float32([1] * 10 + [1e4, 1, 1, 1]),
+        FP8: np.float32([2] * 10 + [999, 2, 3, 2]),
+    }
+    state, seen = jax.lax.scan(
+        lambda state, grads: (state.apply_gradients(grads=grads), state.params[FP8]),
+        start({"params": jnp.ones(()), FP8: jnp.ones(())}, tx),
+        calls,
+    )
+    assert (seen.max(), state.params[FP8]) == (2, 3)
+
+
+def test_a_call_of_weight_zero_brings_no_state_to_its_batch():
+    state = start({"params": 0.0, FP8: 9.0}, gradjax.accumulate(optax.sgd(1.0), 2))
+    grad_fn = gradjax.value_and_grad(jnp.multiply, weight_fn=lambda weight: weight)
+    for weight, value in [(0.0, 9.0), (1.0, 2.0), (1.0, 1.0)]:
+        stats = grad_fn(0.0, weight, state=None)[2]
+        state = state.apply_gradients(grads={"params": 1.0, FP8: value}, stats=stats)
+    assert state.params[FP8] == 2
+
+
+DENSE = nn.Dense(4, dot_general_cls=DOT)
+ONES = jnp.ones((4, 4))
+
+
+@pytest.mark.parametrize("tx", [optax.sgd(0.0), gradjax.accumulate(optax.sgd(0.0), 3)])
+def test_gradients_stay_right_while_the_loss_scale_moves(tx):
+    @jax.jit
+    def call(state, x):
+        grad_fn = gradjax.value_and_grad(lambda v, x: DENSE.apply(v, x).mean())
+        _, grads, stats = grad_fn(state.params, x, state=state)
+        return state.apply_gradients(grads=grads, stats=stats), grads["params"]["kernel"]
+
+    scale = gradjax.dynamic_loss_scale(1024.0, scale_window=2)
+    state = start(DENSE.init(jax.random.key(0), ONES), tx, loss_scale=scale)
+    for number in range(12):
+        if number == 5:
+            for _ in range(20):
+                state, _ = call(state, np.nan * ONES)
+        if number == 8:
+            state = gradjax.reset_guard(state, scale=2.0**12)
+        state, kernel = call(state, ONES)
+        close(kernel, 0.25, 1e-3)
+    assert state.loss_scale.scale == 2.0**14
+
+
+Fp8Variable = nnx.variable_type_from_name(FP8, allow_register=True)
+
+
+def nnx_pair(tx, wrt, **options):
+    model = nnx.bridge.ToNNX(DENSE, rngs=nnx.Rngs(0)).lazy_init(ONES)
+    return model, nnx.Optimizer(model, gradjax.skip_nonfinite(tx, **options), wrt=wrt)
+
+
+def by_name(tree):
+    leaves = jax.tree.leaves_with_path(nnx.as_pure(tree))
+    return {path[-1].key: leaf for path, leaf in leaves}
+
+
+@pytest.mark.parametrize("wrt", [nnx.Param, (nnx.Param, Fp8Variable)])
+@pytest.mark.parametrize("own_gradients", [False, True])
+def test_under_nnx_training_is_that_of_flax(wrt, own_gradients):
+    adamw = optax.adamw(0.01, weight_decay=0.1)
+    tx = optax.chain(gradjax.clip_by_leaf_history(max_norm=1.0), adamw)
+    model, optimizer = nnx_pair(gradjax.accumulate(gradjax.track_layers(tx), 1), wrt)
+    variables = DENSE.init(jax.random.key(0), ONES)
+    variables["params"] = by_name(nnx.state(model, nnx.Param))
+    tx = optax.chain(optax.clip_by_global_norm(1.0), adamw)
+    theirs = train_state.TrainState.create(apply_fn=None, params=variables, tx=tx)
+
+    def loss_fn(model, x):
+        return jnp.mean(model(x) ** 2)
+
+    @nnx.jit
+    def call(model, optimizer, theirs, x):
+        if own_gradients:
+            stats = None
+            grads = nnx.grad(loss_fn, argnums=nnx.DiffState(0, (nnx.Param, Fp8Variable)))(model, x)
+        else:
+            _, grads, stats = gradjax.nnx.value_and_grad(loss_fn, wrt=wrt)(
+                model, x, state=optimizer
+            )
+        gradjax.nnx.apply_gradients(model, optimizer, grads, stats=stats)
+        plain = jax.grad(lambda v: loss_fn(functools.partial(DENSE.apply, v), x))(theirs.params)
+        return theirs.apply_gradients(grads=plain), plain["params"], gradjax.global_norm(grads)
+
+    for x in BATCHES[:3]:
+        theirs, plain, norm = call(model, optimizer, theirs, x)
+        close((norm, gradjax.metrics(optimizer)["grad_norm"]), (norm64(plain),) * 2, 1e-4)
+    close(by_name(nnx.state(model, (nnx.Param, Fp8Variable))), by_name(theirs.params), 1e-4)
+    assert by_name(nnx.state(model, Fp8Variable))["input_amax_history"].max() == 100
+
+
+def test_under_nnx_it_follows_the_loss_scale_and_a_dropped_call_leaves_it():
+    tx = gradjax.skip_spikes(optax.sgd(0.0), window=4)
+    scale = gradjax.dynamic_loss_scale(1024.0, scale_window=2)
+    model, optimizer = nnx_pair(tx, nnx.Param, loss_scale=scale)
+
+    @nnx.jit
+    def call(model, optimizer, x):
+        grad_fn = gradjax.nnx.value_and_grad(lambda m, x: m(x).mean(), microbatches=2)
+        _, grads, stats = grad_fn(model, x, state=optimizer)
+        gradjax.nnx.apply_gradients(
+            model, optimizer, grads, stats=stats, extra_args={"value": x[0, 0]}
+        )
+        return grads["kernel"][...]
+
+    for _ in range(5):
+        close(call(model, optimizer, ONES), 0.25, 1e-3)
+    # The layer cuts both off, so the first shows only in the loss and the second in its history.
+    for x, skipped in [(99 * ONES, False), (ONES.at[1, 1].set(np.inf), True)]:
+        call(model, optimizer, x)
+        assert (gradjax.metrics(optimizer)["dropped"], gradjax.metrics(optimizer)["skipped"]) == (
+            True,
+            skipped,
+        )
+        assert by_name(nnx.state(model, Fp8Variable))["input_amax_history"].max() == 1
+
+
+def test_the_update_of_flax_cannot_train_it_unseen():
+    wrt = (nnx.Param, Fp8Variable)
+    model, optimizer = nnx_pair(optax.adam(0.1), wrt)
+    with pytest.raises(ValueError, match=r"gradjax\.nnx\.apply_gradients"):
+        optimizer.update(model, nnx.state(model, wrt))
+
+    # An optimizer that took the fp8 state for parameters has a flag for each of those leaves too.
+    params = nnx.as_pure(nnx.state(model, wrt))
+    saved = {"opt_state": optimizer.tx.update(params, optimizer.tx.init(params), params)[1]}
+    adopted, _ = gradjax.adopt(optimizer, saved)
+    identical(nnx.as_pure(adopted.opt_state.inner_state), saved["opt_state"].inner_state)

@@ -79,6 +79,7 @@ def after(tx, grads, values=None, **options):
 SPIKES = gradjax.skip_spikes(optax.sgd(1.0), window=4)
 
 
+@pytest.mark.filterwarnings("ignore:The wrappers are in a harmful order")
 @pytest.mark.parametrize(
     ("tx", "grads", "values", "pattern"),
     [

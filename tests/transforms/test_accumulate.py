@@ -271,3 +271,27 @@ def test_what_cannot_be_merged_is_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             once(tx, 1.0, **extra_args)
+
+
+def test_a_dropped_batch_does_not_advance_the_schedule_of_every():
+    tx = gradjax.accumulate(gradjax.skip_spikes(optax.sgd(1.0), window=4), lambda n: 1 + (n >= 3))
+
+    def call(state, grad):
+        state = tx.update(grad, state)[1]
+        return state, gradjax.metrics(state)["calls_per_update"]
+
+    close(jax.lax.scan(call, tx.init(0.0), jnp.array([1.0, 1.1, 99, 1]))[1], [1, 1, 1, 2])
+
+
+def test_the_call_that_added_the_most_goes_by_weight_times_norm():
+    tx = gradjax.accumulate(gradjax.track_layers(gradjax.skip_spikes(optax.sgd(1.0), window=4)), 3)
+    grad_fn = gradjax.value_and_grad(lambda w, pair: w * pair[0], weight_fn=lambda pair: pair[1])
+
+    def call(state, pair):
+        _, grads, stats = grad_fn(state.params, pair, state=state)
+        return state.apply_gradients(grads=grads, stats=stats), None
+
+    # The last three calls have the largest norm, the largest product and the largest weight.
+    pairs = jnp.array([[1.0, 1]] * 6 + [[90, 1], [50, 4], [1, 9]])
+    state = gradjax.TrainState.create(apply_fn=None, params=jnp.zeros(()), tx=tx)
+    assert "Step 8 added the most" in gradjax.explain(jax.lax.scan(call, state, pairs)[0])

@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import gradjax
+from gradjax.transforms.spike_skipping import with_batch_size
 from tests.helpers import close, identical, once
 
 CALL_SIZE = 4
@@ -151,3 +152,13 @@ def test_an_optimizer_after_the_batch_gets_a_warning(recwarn):
     clip = gradjax.adaptive_batch(gradjax.clip_by_global_norm(1.0), max_every=8)
     with pytest.warns(UserWarning, match="Put the optimizer inside"):
         gradjax.skip_nonfinite(optax.chain(clip, optax.adam(1e-3))).init(0.0)
+
+
+@pytest.mark.parametrize(("size", "next_size", "rise"), [(8, 2, 2), (2, 8, 1)])
+def test_the_bar_for_spikes_rises_with_the_root_of_a_shrinking_batch(size, next_size, rise):
+    tx = gradjax.skip_spikes(optax.sgd(1.0), window=4, threshold=1.0)
+    state = tx.init(0.0)
+    for norm in (1.0, 3.0):
+        _, state = tx.update(norm, state)
+    _, state = tx.update(1.0, with_batch_size(state, size, next_size))
+    close(gradjax.metrics(state)["skip_threshold"], rise * (2 + np.sqrt(2)))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx, serialization
+from flax import serialization
 
 import gradjax
 from tests.helpers import agc64, close, finite, once, random_tree
@@ -173,22 +173,6 @@ def test_the_preconditioner_of_muon_in_a_partition():
     close(gradjax.adam_preconditioner(state, b2=0.999), expected, 1e-4)
     with pytest.raises(ValueError, match="several Adams for the leaf 'b'"):
         gradjax.adam_preconditioner(optax.chain(optax.adam(1), optax.adam(1)).init(group), b2=0.9)
-
-
-@pytest.mark.parametrize(
-    "tx",
-    [
-        optax.adamax(0.1),
-        gradjax.skip_spikes(optax.chain(optax.clip(1.0), optax.adamaxw(0.1))),
-        optax.MultiSteps(optax.inject_hyperparams(optax.adamax)(0.1), 2),
-    ],
-)
-def test_adamax_has_no_preconditioner(tx):
-    model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
-    state = gradjax.TrainState.create(apply_fn=None, params=jnp.ones(2), tx=tx)
-    for owner in (state, nnx.Optimizer(model, tx, wrt=nnx.Param)):
-        with pytest.raises(ValueError, match="Adamax"):
-            gradjax.adam_preconditioner(owner, b2=0.999)
 
 
 def test_limits_beyond_int32():

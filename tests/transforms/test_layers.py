@@ -257,3 +257,67 @@ def test_adagc_reports_a_leaf_that_stays_throttled():
     updates, state = tx.update({"frozen": None, "lora": 0.5, "w": 0.5}, state, params)
     close(updates, {"frozen": None, "lora": 1.05e-6, "w": 0.5})
     assert gradjax.metrics(state)["clipped_leaves"] == 1
+
+
+ON_AXIS_1 = random_tree(2, {"kernel": (6, 4, 2), "bias": (2, 4)})
+
+
+@pytest.mark.parametrize("spec", [P(None, "a"), P("a")])
+@pytest.mark.parametrize("mode", ["explicit", "checked"])
+def test_layers_on_another_axis(mode, spec):
+    specs = dict.fromkeys(ON_AXIS_1, spec)
+    options = {"stacked": True, "stack_axis": 1, "sharded_over": specs}
+    tx = gradjax.track_layers(optax.sgd(1.0), **options)
+    fresh = tx.init(ON_AXIS_1)
+
+    def norms(grads):
+        state = tx.update(grads, fresh, grads)[1]
+        by_order = [gradjax.leaf_norms(grads, ord=order, **options) for order in (1, 2)]
+        return by_order, gradjax.metrics(state)
+
+    by_order, metrics = on_a_mesh(norms, mode, specs, ON_AXIS_1)
+    for name, leaf in ON_AXIS_1.items():
+        for order, found in enumerate(by_order, 1):
+            close(found[name], [norm64(leaf[:, layer], order) for layer in range(4)])
+        for key in ("grad_norm", "param_norm", "update_norm"):
+            close(metrics[f"{key}/{name}/3"], norm64(leaf[:, 3]))
+
+
+@pytest.mark.parametrize("axis", [1, -1])
+def test_adagc_clips_one_layer_on_another_axis(axis):
+    tx = gradjax.clip_by_leaf_history(
+        2.0, warmup_steps=1, max_norm=99, stacked=True, stack_axis=axis
+    )
+    _, state = once(tx, jnp.ones((2, 3)))
+    close(tx.update(jnp.array([[1.0, 9, 1]] * 2), state)[0], [[1, 2, 1]] * 2)
+
+
+@pytest.mark.parametrize("number", [0, 1])
+def test_a_number_that_may_be_meant_as_an_axis_gets_a_warning(number):
+    with pytest.warns(UserWarning, match=f"stack_axis={number}"):
+        gradjax.leaf_norms({"blocks": jnp.ones((8, 3))}, stacked={"blocks": number})
+    with pytest.warns(UserWarning, match="stack_axis"):
+        gradjax.track_layers(optax.sgd(1.0), stacked=lambda tree: number).init(jnp.ones((8, 3)))
+    with pytest.raises(ValueError, match="stack_axis=2"):
+        gradjax.leaf_norms(jnp.ones((8, 3)), stacked=True, stack_axis=2)
+
+
+def test_stack_axis_adds_nothing_to_a_state_of_injected_hyperparameters():
+    state = optax.inject_hyperparams(gradjax.adaptive_grad_clip)(0.5).init(jnp.ones(2))
+    assert set(state.hyperparams) == {"clipping", "eps"}
+
+
+def test_only_its_history_counts_a_leaf_as_clipped():
+    tx = gradjax.clip_by_leaf_history(warmup_steps=1, max_norm=1.0)
+    _, state = once(tx, {"a": 30.0, "b": 40.0})
+    assert gradjax.metrics(state)["clipped_leaves"] == 0
+    assert gradjax.metrics(tx.update({"a": 0.1, "b": 40.0}, state)[1])["clipped_leaves"] == 1
+
+
+def test_neither_zeros_nor_spikes_enter_a_groups_usual_norm():
+    tx = gradjax.track_layers(gradjax.skip_spikes(optax.sgd(1.0), window=4, robust=True))
+    grads = {"steady": np.float32([10, 10, 10, 10, 10]), "rare": np.float32([2, 0, 50, 2, 80])}
+    state, _ = jax.lax.scan(
+        lambda state, grad: tx.update(grad, state)[::-1], tx.init(dict.fromkeys(grads, 0.0)), grads
+    )
+    assert "rare: 80, which is 40 times its usual 2" in gradjax.explain(state)

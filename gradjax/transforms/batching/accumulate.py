@@ -11,6 +11,7 @@ from jax import Array
 
 from gradjax.core import checks, fp8
 from gradjax.core.decision import decision_of
+from gradjax.core.gradient_stats import GradientStats, preconditioning
 from gradjax.core.norms import measurement
 from gradjax.core.norms.measurement import Measurement
 from gradjax.core.norms.rows import Rows, whole_leaves
@@ -22,7 +23,6 @@ from gradjax.core.sharding import types
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.sharding.types import Axes
 from gradjax.core.states import Node, find, walk
-from gradjax.core.stats import GradientStats, preconditioning
 from gradjax.core.trees import Path, Tree, differentiated, gradients, with_leaves
 from gradjax.transforms.batching.batch import Addition, Batch, BatchCounts
 from gradjax.transforms.noise.estimate import NoiseScaleState

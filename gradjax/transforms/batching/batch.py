@@ -9,11 +9,11 @@ import optax
 from jax import Array
 
 from gradjax.core.decision import Decision
+from gradjax.core.gradient_stats import Spread, stats_in
 from gradjax.core.norms.samples import Samples, Squares, wide_zeros
 from gradjax.core.numerics import all_finite, divide, float32, widen
 from gradjax.core.registry import Flow, declare
 from gradjax.core.sharding.types import Axes, sharded_like
-from gradjax.core.stats import Spread, stats_in
 from gradjax.core.trees import Leaves, Path, Scalar, Tree, gradients, with_leaves
 from gradjax.transforms.wrapping.agreement import agreed_loss
 from gradjax.transforms.wrapping.branching import branch, conform, waiting_for

@@ -1,8 +1,6 @@
 """Reading and resetting Adam's moments, as AdaptDL does for the noise scale."""
 
 import functools
-import inspect
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,9 +28,8 @@ def adam_preconditioner(state: Tree, *, b2: Scalar, eps: Scalar = 1e-8) -> Tree:
     its first gradient over `eps` would swamp all others.
 
     Args:
-        state: Any tree that holds Adam's state. Adamax saves its state alike, but means something
-            else by it. It is refused in a `TrainState` or an `nnx.Optimizer`, which show their
-            `tx`, and cannot be recognized in a bare optax state.
+        state: Any tree that holds Adam's state. Do not pass that of Adamax, which cannot be told
+            from it, and whose `nu` is a largest magnitude: pass that `nu` as the preconditioner.
         b2: Adam's own `b2`, which its state does not record.
         eps: Adam's own `eps`.
 
@@ -42,11 +39,6 @@ def adam_preconditioner(state: Tree, *, b2: Scalar, eps: Scalar = 1e-8) -> Tree:
     """
     checks.require("b2", b2, lambda x: 0 <= x < 1, "at least 0 and below 1")
     checks.non_negative("eps", eps)
-    if any(_uses_adamax(owner.tx, set()) for owner in _owners(state)):
-        raise ValueError(
-            "The optimizer is Adamax, whose nu is a largest magnitude and not a mean square. Leave "
-            "preconditioner= out, or pass that nu itself."
-        )
 
     def divisors(node: Node) -> Tree:
         adam = unbox(node.state)
@@ -102,29 +94,3 @@ def _fill_masked(first: Tree, second: Tree, place: Path = ()) -> Tree:
         second,
         is_leaf=lambda node: node is not first,
     )
-
-
-def _owners(state: Tree) -> list[Any]:
-    return [node.source for node in walk(read(state)) if hasattr(node.source, "tx")]
-
-
-def _uses_adamax(part: Any, seen: set[int]) -> bool:
-    """Looks through a transform's closures for the function of optax that only Adamax has."""
-    if id(part) in seen:
-        return False
-    seen.add(id(part))
-    if inspect.isfunction(part):
-        module = part.__module__ or ""
-        if module.startswith("optax") and "adamax" in part.__qualname__:
-            return True
-        is_ours = module.startswith(("optax", "gradjax"))
-        inside = list(inspect.getclosurevars(part).nonlocals.values()) if is_ours else []
-    elif inspect.ismethod(part):
-        inside = list(getattr(part.__self__, "__dict__", {}).values())
-    elif isinstance(part, (tuple, list, dict)):
-        inside = jax.tree.leaves(part)
-    elif isinstance(part, optax.MultiSteps):
-        inside = [part.inner_opt]
-    else:
-        inside = []
-    return any(_uses_adamax(child, seen) for child in inside)

@@ -69,7 +69,7 @@ class NoiseScaleState(NamedTuple):
         noise_variance: The same for the variance.
         noise_weight: The total weight of those averages, which is 0 before the first estimate.
         noise_biased: Whether they come from consecutive steps.
-        noise_min_variance: The setting. In a long run, its last bits serve `with_progress`.
+        noise_min_variance: The setting. In a long run, its last bits serve `_SpareBits`.
         noise_previous: In consecutive mode, the last finite gradients.
         noise_previous_size: Their batch size, or 0 if there are none to pair with.
     """
@@ -104,26 +104,42 @@ class NoiseScaleState(NamedTuple):
     def with_progress(self, gain: Array, min_variance: Scalar) -> "NoiseScaleState":
         """The state with `gain` added to its progress, and with the program's `min_variance`.
 
-        Late in a long run, float32 would round much of each gain away. The saved format has no
-        field for the remainder of that rounding, so it is carried in the last ten bits of
-        `noise_min_variance`, a floor for which four digits are plenty.
+        Late in a long run, float32 would round much of each gain away. So the remainder of that
+        rounding is kept, and added with the next gain.
         """
-        last_bits = jnp.uint32(_REMAINDER_CODES - 1)
-        is_long = self.noise_progress >= _LONG_RUN
-        code = float32(lax.bitcast_convert_type(self.noise_min_variance, jnp.uint32) & last_bits)
-        remainder = (code / _REMAINDER_CODES - 0.5) * _rounding_step(self.noise_progress)
-
-        added = gain + jnp.where(is_long, remainder, 0.0)
+        added = gain + _SpareBits(self.noise_progress).remainder_in(self.noise_min_variance)
         progress = self.noise_progress + added
         remainder = added - (progress - self.noise_progress)
+        min_variance = _SpareBits(progress).with_remainder(float32(min_variance), remainder)
+        return self._replace(noise_progress=progress, noise_min_variance=min_variance)
 
-        code = jnp.round((remainder / _rounding_step(progress) + 0.5) * _REMAINDER_CODES)
+
+class _SpareBits(NamedTuple):
+    """The place of the progress's remainder, for which the saved format has no field.
+
+    In a long run it takes the last ten bits of `noise_min_variance`, a floor for which four digits
+    are plenty. They hold the remainder as a share of the gap between two floats at `progress`.
+    """
+
+    progress: Array
+
+    def remainder_in(self, min_variance: Array) -> Array:
+        """The remainder that `with_remainder` has stored."""
+        code = float32(lax.bitcast_convert_type(min_variance, jnp.uint32) % _REMAINDER_CODES)
+        remainder = (code / _REMAINDER_CODES - 0.5) * self._gap
+        return jnp.where(self.progress >= _LONG_RUN, remainder, 0.0)
+
+    def with_remainder(self, min_variance: Array, remainder: Array) -> Array:
+        """`min_variance`, with the remainder in its last bits if the run is long."""
+        code = jnp.round((remainder / self._gap + 0.5) * _REMAINDER_CODES)
         code = jnp.clip(code, 0, _REMAINDER_CODES - 1).astype(jnp.uint32)
-        bits = lax.bitcast_convert_type(float32(min_variance), jnp.uint32)
-        bits = jnp.where(progress >= _LONG_RUN, (bits & ~last_bits) | code, bits)
-        return self._replace(
-            noise_progress=progress, noise_min_variance=lax.bitcast_convert_type(bits, jnp.float32)
-        )
+        bits = lax.bitcast_convert_type(min_variance, jnp.uint32)
+        coded = lax.bitcast_convert_type(bits - bits % _REMAINDER_CODES + code, jnp.float32)
+        return jnp.where(self.progress >= _LONG_RUN, coded, min_variance)
+
+    @property
+    def _gap(self) -> Array:
+        return jnp.spacing(jnp.maximum(self.progress, 1.0))
 
 
 class SteeringNoiseState(NoiseScaleState):
@@ -198,7 +214,3 @@ def noise_estimate(state: Tree, group: Any = None) -> NoiseEstimate:
         checks.one_of("group", str(group), list(trackers[0].noise_sqr_norm))
     # A copy outlives the donation of the state.
     return jax.tree.map(jnp.array, trackers[0].estimate(None if group is None else [str(group)]))
-
-
-def _rounding_step(value: Array) -> Array:
-    return jnp.spacing(jnp.maximum(value, 1.0))

@@ -10,11 +10,11 @@ import optax
 from jax import Array
 
 from gradjax.core import checks
+from gradjax.core.gradient_stats import GradientStats, Spread, preconditioning, stats_in
 from gradjax.core.norms.samples import Samples, leaf_squares, wide_zeros
 from gradjax.core.numerics import all_finite, divide, float32, forgotten, widen
 from gradjax.core.prefix import Prefix, group_name, is_function, per_leaf
 from gradjax.core.sharding.layout import Layout
-from gradjax.core.stats import GradientStats, Spread, preconditioning, stats_in
 from gradjax.core.trees import Path, Scalar, Tree, differentiated, gradients, map_gradients
 from gradjax.transforms.noise.estimate import NoiseScaleState
 from gradjax.transforms.wrapping import context

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from gradjax.core.gradient_stats import stats_in
 from gradjax.core.states import map_nodes, outermost, read, walk
-from gradjax.core.stats import stats_in
 from gradjax.core.trees import Tree
 
 

@@ -7,13 +7,13 @@ from typing import TypeAlias
 import jax.numpy as jnp
 from jax import Array
 
+from gradjax.core.gradient_stats import Spread
 from gradjax.core.norms.samples import Samples, leaf_squares
 from gradjax.core.numerics import widen
 from gradjax.core.sharding import collectives, types
 from gradjax.core.sharding.types import Axes
-from gradjax.core.stats import Spread
 from gradjax.core.trees import Leaves, Path
-from gradjax.training.batches import Weights
+from gradjax.training.slicing import Weights
 
 # One set of samples for each group of leaves that are split over the same axes.
 Groups: TypeAlias = list[Samples]
