@@ -8,6 +8,10 @@ NEWEST ?= jax==0.12.1 jaxlib==0.12.1 flax==0.12.12 optax==0.2.9
 OLDEST = jax==0.10.2 jaxlib==0.10.2 flax==0.12.7 optax==0.2.8 chex==0.1.90 numpy==2.0.0 torch==2.3.0 \
 	matplotlib==3.9.0 'pyparsing<3.3'
 
+# Python then compiles only the modules that are imported, which is a small share of torch's.
+INSTALL = install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-newest test-oldest test-pretrained lint docs wheel benchmark gpu
 .DELETE_ON_ERROR:
 
@@ -17,8 +21,9 @@ demo: .venv-demo/ready
 test: .venv/ready
 	GRADJAX_REQUIRE_TORCH=1 .venv/bin/pytest -n 2 --dist worksteal $(PYTEST_ARGS)
 
+# The examples and the notebooks are left to `make test`.
 test-newest: .venv-newest/ready
-	.venv-newest/bin/pytest -n 2 --dist worksteal $(PYTEST_ARGS)
+	.venv-newest/bin/pytest -n 2 --dist worksteal --ignore tests/examples -k 'not test_notebook' $(PYTEST_ARGS)
 
 test-oldest: .venv-oldest/ready
 	GRADJAX_REQUIRE_TORCH=1 .venv-oldest/bin/pytest -n 2 --dist worksteal $(PYTEST_ARGS)
@@ -47,23 +52,23 @@ gpu:
 
 .venv-demo/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q -e '.[examples]' $(JAX)
+	$(@D)/bin/pip $(INSTALL) -e '.[examples]' $(JAX)
 	touch $@
 
 # torch's CPU build, if pip knows where to find it. The plain build is the same on macOS, but on
 # Linux it brings several GB of CUDA: set PIP_EXTRA_INDEX_URL to PyTorch's CPU index to avoid that.
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q torch==2.13.0+cpu || $(@D)/bin/pip install -q torch==2.13.0
-	$(@D)/bin/pip install -q -e '.[test-torch,dev]' $(JAX)
+	$(@D)/bin/pip $(INSTALL) torch==2.13.0+cpu || $(@D)/bin/pip $(INSTALL) torch==2.13.0
+	$(@D)/bin/pip $(INSTALL) -e '.[test-torch,dev]' $(JAX)
 	touch $@
 
 .venv-newest/ready: pyproject.toml
 	$(NEWEST_PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q --upgrade -e '.[test]' $(NEWEST)
+	$(@D)/bin/pip $(INSTALL) --upgrade -e '.[test]' $(NEWEST)
 	touch $@
 
 .venv-oldest/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q -e '.[test-torch]' $(OLDEST)
+	$(@D)/bin/pip $(INSTALL) -e '.[test-torch]' $(OLDEST)
 	touch $@

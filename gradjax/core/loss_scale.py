@@ -229,13 +229,14 @@ def unscale(grads: Tree, state: Tree) -> Tree:
 
 def scale_in(state: Tree) -> Array | None:
     """The scale of the one `LossScale` in `state`, if there is one."""
-    found = [node for node in walk(read(state)) if node.is_a(LossScale)]
+    nodes = list(walk(read(state)))
+    found = [node for node in nodes if isinstance(node.source, LossScale)]
     if len(found) > 1:
         raise ValueError(
             f"state holds {len(found)} loss scales, and only one can scale the loss. Keep the "
             "outermost, or pass only the state of the optimizer that these gradients are for."
         )
-    if found and not isinstance(found[0].source, LossScale):
+    if not found and any("overflows_since_shrink" in node.fields for node in nodes):
         raise ValueError(
             "state holds a loss scale as plain dicts, as from nnx.state or a checkpoint restored "
             "without a target. Pass the TrainState, optax state or nnx.Optimizer itself."
