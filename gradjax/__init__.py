@@ -23,6 +23,7 @@ from gradjax.training.example_norms import example_norms
 from gradjax.training.gradients import value_and_grad
 from gradjax.training.normalizer import Normalizer, init_normalizer, normalize_gradient
 from gradjax.training.reset import reset_guard
+from gradjax.training.term_norms import term_norms
 from gradjax.training.train_state import TrainState
 from gradjax.transforms.adaptive import adaptive_grad_clip
 from gradjax.transforms.batching.accumulate import accumulate
@@ -80,6 +81,7 @@ __all__ = [
     "skip_nonfinite",
     "skip_spikes",
     "static_loss_scale",
+    "term_norms",
     "track_layers",
     "track_noise_scale",
     "unscale",

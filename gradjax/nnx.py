@@ -39,6 +39,7 @@ from gradjax.training.normalizer import (
     init_normalizer,
     normalize_gradient,
 )
+from gradjax.training.term_norms import Terms, compared_terms
 from gradjax.transforms.ema_rule import check_options
 from gradjax.transforms.spike_skipping import SPIKE_STATES
 from gradjax.transforms.wrapping.agreement import agreed_finite, agreed_norm
@@ -51,6 +52,7 @@ __all__ = [
     "NormalizerStat",
     "apply_gradients",
     "example_norms",
+    "term_norms",
     "value_and_grad",
 ]
 
@@ -292,6 +294,36 @@ def example_norms(
             return loss_fn(copy, row, *args, **keywords)
 
         return pure_example_norms(pure_loss)(params, batch, state=state, rng=rng)
+
+    return norms
+
+
+def term_norms(
+    loss_fn: Terms, *, wrt: nnx.filterlib.Filter = nnx.Param
+) -> Callable[..., dict[str, Array]]:
+    """`gradjax.term_norms` for `loss_fn(model, batch, *args)`. The model stays as it is.
+
+    Args:
+        loss_fn: Returns a dict of scalars. Every term starts from the same random streams.
+        wrt: The filter for the variables to differentiate, as given to `nnx.Optimizer`.
+
+    Examples:
+        >>> from flax import nnx
+        >>> model = nnx.Linear(1, 1, use_bias=False, rngs=nnx.Rngs(0))
+        >>> norms = gradjax.nnx.term_norms(lambda model, x: {"fit": model(x).mean()})
+        >>> float(norms(model, jnp.array([[3.0]]), state=None)["term_norm/fit"])
+        3.0
+    """
+
+    @checks.needs_state
+    def norms(
+        model: Any, batch: Tree, *args: Any, state: Tree, rng: Array | None = None
+    ) -> dict[str, Array]:
+        def gradient_of(term: Callable[..., Array]) -> Tree:
+            grad_fn = value_and_grad(term, wrt=wrt)
+            return grad_fn(nnx.clone(model), batch, *args, state=state, rng=rng)[1]
+
+        return compared_terms(loss_fn, gradient_of)
 
     return norms
 

@@ -18,6 +18,7 @@ class Rank(enum.IntEnum):
     BATCH = enum.auto()
     LAYERS = enum.auto()
     SPIKES = enum.auto()
+    ROUNDING = enum.auto()
 
 
 class Order(NamedTuple):
@@ -59,6 +60,7 @@ class Kind:
         warning: Takes the state's `Node` at `init`, and says what else is wrong with its place.
         metrics: Gives the figures for `metrics`.
         by_group: Gives the names of some groups, and figures whose last axis runs over them.
+        idle_groups: Gives those of them that have never had a gradient. The state is on the host.
         plain_norm: Whether the metric `grad_norm` is the Euclidean norm of the transform's input.
         reads_each_leaf: Tells whether the transform needs each leaf's norm, or only the total.
         decision: Gives the transform's own `Decision` on the last call that reached it.
@@ -91,6 +93,7 @@ class Kind:
     flow: Flow = Flow.CHANGES
     metrics: Callable[[Any], dict[str, Any]] = lambda state: {}
     by_group: Callable[[Any], tuple[Collection[str], dict[str, Any]]] | None = None
+    idle_groups: Callable[[Any], list[str]] = lambda state: []
     plain_norm: bool = True
     reads_each_leaf: Callable[[Any], bool] = lambda state: False
     decision: Callable[[Any], Any] | None = None
@@ -113,10 +116,17 @@ class Kind:
 
 
 class Incident(NamedTuple):
-    """A paragraph for `explain`, and the step that it is about. The step is 0 if it is unknown."""
+    """What a state has to tell `explain`.
+
+    Attributes:
+        step: The step that it is about, or 0 if that is unknown.
+        text: A paragraph, whose first line says what happened. The others give advice.
+        is_routine: Whether it is a part of every healthy run.
+    """
 
     step: int
     text: str
+    is_routine: bool = False
 
 
 _BY_CLASS: dict[type, Kind] = {}

@@ -54,6 +54,10 @@ class Node:
         """What it has to tell `explain`. Its arrays must be on the host."""
         return self.kind.incident(self) if self.kind.incident else None
 
+    def seen_as(self, view: Callable[[Any], Any]) -> "Node":
+        """The same node, in whose states `view` is applied to each small array."""
+        return read(self.source, place=self.place, view=view)[0]
+
     def is_a(self, cls: Any) -> bool:
         """Whether the state is of that class, or was restored from one with its fields."""
         own = self.kind.cls if isinstance(self.source, Mapping) else type(self.source)
@@ -63,6 +67,7 @@ class Node:
 def read(
     tree: Tree,
     *,
+    place: Path = (),
     everywhere: bool = True,
     foreign_fields: Collection[frozenset[str]] = (),
     view: Callable[[Any], Any] = lambda array: array,
@@ -71,6 +76,7 @@ def read(
 
     Args:
         tree: Any tree.
+        place: Its own path, if it is a part of a larger one.
         everywhere: Whether to search the fields that no declaration covers, such as those that a
             subclass adds to a train state. What is found there stands beside their owner.
         foreign_fields: The fields of foreign states that plain dicts may stand for.
@@ -102,7 +108,7 @@ def read(
                 beside += visit(child, (*place, name), outer)
         yield from (node, *beside)
 
-    return list(visit(tree, (), ()))
+    return list(visit(tree, place, ()))
 
 
 def walk(nodes: Iterable[Node]) -> Iterator[Node]:

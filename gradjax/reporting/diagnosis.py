@@ -1,4 +1,9 @@
-"""Saying when a step was dropped and why, and why a run diverged."""
+"""Saying what is wrong with a run: the cause, the place and what to try."""
+
+import dataclasses
+import functools
+from collections import defaultdict
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -8,20 +13,39 @@ from gradjax.core.loss_scale import LossScale
 from gradjax.core.registry import Rank
 from gradjax.core.sharding.types import on_host
 from gradjax.core.states import Node, outermost, read, walk
-from gradjax.core.trees import Tree
-from gradjax.transforms.guard_state import GuardState
+from gradjax.core.trees import Path, Tree, name_of
+from gradjax.reporting import trends
+from gradjax.reporting.contents import Contents, Held, Role, held_in
+from gradjax.reporting.history import History
+from gradjax.transforms.guard_state import LOSS_FINITE, GuardState
 
 _USE_METRICS = "Call it outside jit, or return metrics(state)['diverged']."
+_ALL_APPLIED = "No step has been dropped."
+_MOST_MEMBERS = 3
 
 
-def explain(state: Tree) -> str:
-    """Says when a step was last dropped and why, and what to try. Call it on the host at any time.
+class _Verdict(NamedTuple):
+    """A text, and how much it matters: 0 for a healthy run, 1 for trouble, 2 for a dead run."""
 
-    It names the leaves that overflowed. With `track_layers` around `skip_spikes`, it also names
-    the groups that stood highest above their usual norm in the last spike.
+    gravity: int
+    text: str
+
+
+def explain(state: Tree, *, history: Any = None) -> str:
+    """Says what is wrong with a run, where, and what to try. Call it on the host at any time.
+
+    It looks at all that it is given. It tells when a step was last dropped and why, and finds
+    parameters, moments and batch statistics that are not finite, 16-bit parameters that round
+    their updates away, and groups that get no gradient. It names each state of a dict, and each
+    member of a `vmap`. What matters most comes first, and a healthy run gets one or two lines.
+
+    Large arrays are read where they lie. With several hosts, each reads only its own shards.
 
     Args:
-        state: A `TrainState`, an optax state, an `nnx.Optimizer` or any tree that holds one.
+        state: A `TrainState`, an optax state, an `nnx.Optimizer` or any tree that holds one, live
+            or restored. Pass the model with it, as in `(model, optimizer)`, to have it looked at.
+        history: What `plot_metrics` takes. With it, slow trouble is found too: a `"loss"` that has
+            stayed well above its best, frequent spikes, and a loss scale that keeps falling.
 
     Examples:
         >>> tx = gradjax.skip_nonfinite(optax.sgd(0.1))
@@ -29,17 +53,38 @@ def explain(state: Tree) -> str:
         No step has been dropped.
     """
     checks.on_host("explain", state, _USE_METRICS)
-    watchers = list(outermost(read(state), lambda node: node.kind.incident or _can_mark(node)))
-    if not watchers:
+    nodes = read(state)
+    runs = list(outermost(nodes, lambda node: node.kind.incident or _can_mark(node)))
+    held = held_in(state, nodes)
+    if len(runs) == 1:
+        return _of_run(runs[0], held, history, has_model=_has_model(held)).text
+
+    # A history, and a model that lies beside its optimizer, could belong to any of the runs.
+    homes = [_home_of(run) for run in runs]
+    apart = [own for own in held if not any(_lies_in(own, home) for home in homes)]
+    general = Contents(apart, [], (), (), ()).not_finite()
+    if history is not None:
+        general += trends.slow_trouble(History.of(history))
+    if not runs and not general:
+        if history is not None:
+            return "The history shows no slow trouble."
         raise ValueError(
             "state holds nothing that drops steps, so there is nothing to explain. Use "
             "gradjax.TrainState, gradjax.skip_nonfinite or gradjax.skip_spikes."
         )
-    texts = [_explain(node) for node in watchers]
-    if len(texts) == 1:
-        return texts[0]
-    places = ["/".join(node.place) for node in watchers]
-    return "\n\n".join(f"In {place}:\n{text}" for place, text in zip(places, texts, strict=True))
+    verdicts = {
+        name_of(home): _of_run(run, [x for x in held if _lies_in(x, home)], None, _has_model(held))
+        for run, home in zip(runs, homes, strict=True)
+    }
+    troubled = sorted(
+        (name for name in verdicts if verdicts[name].gravity),
+        key=lambda name: -verdicts[name].gravity,
+    )
+    if not troubled:
+        routine = [f"In {name}: {x.text}" for name, x in verdicts.items() if x.text != _ALL_APPLIED]
+        return "\n".join(general + routine) or _ALL_APPLIED
+    sections = [f"In {name}:\n{verdict.text}" for name, verdict in verdicts.items()]
+    return "\n\n".join([f"The trouble is in {' and '.join(troubled)}.", *general, *sections])
 
 
 def raise_if_diverged(state: Tree) -> None:
@@ -49,53 +94,127 @@ def raise_if_diverged(state: Tree) -> None:
 
     Args:
         state: A `TrainState`, the state of `skip_nonfinite`, a `LossScale` or any tree that holds
-            one.
+            one, live or restored.
     """
     checks.on_host("raise_if_diverged", state, _USE_METRICS)
-    marked = list(filter(_can_mark, walk(read(state))))
-    if not marked:
+    marking = list(filter(_can_mark, walk(read(state))))
+    if not marking:
         raise ValueError(
             "state has no guard, so nothing marks divergence. Use gradjax.TrainState or "
             "gradjax.skip_nonfinite."
         )
-    for node in marked:
-        if _marks(node).any():
-            raise FloatingPointError(_explain(node))
+    if any(_marks(node).any() for node in marking):
+        raise FloatingPointError(explain(state))
 
 
 def _can_mark(node: Node) -> bool:
     return node.rank is Rank.GUARD or node.is_a(LossScale)
 
 
-def _marks(run: Node) -> np.ndarray:
-    """Whether it has diverged. Under `pmap`, or with independent models, there are several."""
-    if _can_mark(run):
-        return on_host(run.state.guard.diverged if run.rank else run.state.hit_minimum)
-    return np.zeros_like(on_host(min(jax.tree.leaves(run.source), key=np.ndim)), bool)
+def _marks(node: Node) -> np.ndarray:
+    """Whether each member has diverged. Its shape is that of any `vmap` or `pmap` around it."""
+    if _can_mark(node):
+        return on_host(node.state.guard.diverged if node.rank else node.state.hit_minimum)
+    return np.zeros_like(on_host(min(jax.tree.leaves(node.source), key=np.ndim)), bool)
 
 
-def _explain(whole: Node) -> str:
-    """The text for the first device that has diverged, or else for the first of all."""
-    marks = _marks(whole)
-    place = np.unravel_index(marks.argmax(), marks.shape)
-    run = read(whole.source, view=lambda leaf: on_host(leaf)[place[: np.ndim(leaf)]])[0]
-    guard = run.state.guard if run.rank is Rank.GUARD else None
+def _home_of(run: Node) -> Path:
+    """The place of the train state or optimizer that holds the run."""
+    return run.place[:-1] if run.place[-1:] == ("opt_state",) else run.place
+
+
+def _lies_in(held: Held, home: Path) -> bool:
+    return held.path[: len(home)] == home
+
+
+def _has_model(held: list[Held]) -> bool:
+    return any(own.role is not Role.MOMENT for own in held)
+
+
+def _of_run(run: Node, held: list[Held], history: Any, has_model: bool) -> _Verdict:
+    """The verdict on all members of a run. Those that agree, as replicas do, are told as one."""
+    members = _marks(run).shape
+    series = None if history is None else History.of(history, members)
+    home = _home_of(run) if all(_lies_in(own, _home_of(run)) for own in held) else ()
+    alike = defaultdict(list)
+    for member in np.ndindex(members):
+        seen = run.seen_as(functools.partial(_part_of, member))
+        contents = Contents(held, [seen], home, members, member)
+        own_series = series and dataclasses.replace(series, member=member)
+        alike[_of_member(seen, contents, own_series, has_model)].append(member)
+    troubled = sorted((own for own in alike if own.gravity), key=lambda own: -own.gravity)
+    if len(alike) == 1 or not troubled:
+        return max(alike, key=lambda own: own.text != _ALL_APPLIED)
+
+    texts = [f"In {_named(alike[own])}:\n{own.text}" for own in troubled[:_MOST_MEMBERS]]
+    if rest := [member for own in troubled[_MOST_MEMBERS:] for member in alike[own]]:
+        texts.append(f"There is trouble in {_named(sorted(rest))} too.")
+    if healthy := sum(len(alike[own]) for own in alike if not own.gravity):
+        texts.append(f"Nothing is wrong with the other {healthy} of {np.prod(members)}.")
+    return _Verdict(troubled[0].gravity, "\n\n".join(texts))
+
+
+def _part_of(member: tuple[int, ...], leaf: Any) -> np.ndarray:
+    return on_host(leaf)[member[: np.ndim(leaf)]]
+
+
+def _named(members: list[tuple[int, ...]]) -> str:
+    indices = [str(member[0] if len(member) == 1 else member) for member in members]
+    return f"member{'s' * (len(members) > 1)} {', '.join(indices)}"
+
+
+def _of_member(run: Node, contents: Contents, history: History | None, has_model: bool) -> _Verdict:
+    guard = next((node.state.guard for node in walk([run]) if node.rank is Rank.GUARD), None)
     loss_scale = next((node.state for node in walk([run]) if node.is_a(LossScale)), None)
+    has_diverged = any(_marks(node) for node in walk([run]) if _can_mark(node))
+    spoiled = contents.not_finite()
+    slow = [] if history is None else trends.slow_trouble(history)
+    incidents = sorted(
+        filter(None, (node.incident() for node in walk([run]))), key=lambda x: -x.step
+    )
 
-    incidents = filter(None, (node.incident() for node in walk([run])))
-    lines = [incident.text for incident in sorted(incidents, key=lambda own: -own.step)]
-    if marks.any():
-        lines.insert(0, f"Training diverged: {_cause(guard, loss_scale)}.")
-    elif not lines:
-        lines.append("No step has been dropped.")
-    if loss_scale is not None and loss_scale.scale < 1:
+    lines = [f"Training diverged: {_cause(guard, loss_scale)}."] if has_diverged else []
+    lines += spoiled + slow
+    # Where a deeper cause is known, the advice on a single step would point away from it.
+    is_symptom = slow or contents.has_spoiled_weights()
+    lines += [own.text.splitlines()[0] if is_symptom else own.text for own in incidents]
+    has_bad_forward_pass = (
+        guard and guard.skipped_steps and guard.last_overflow.overflow_loss != LOSS_FINITE
+    )
+    if has_bad_forward_pass and not has_model:
         lines.append(
+            "If your trainer writes batch statistics itself, that step may have spoiled them. To "
+            "have them looked at, pass the model too: gradjax.explain((model, optimizer))."
+        )
+    lines += contents.standing_still() + _on_the_scale(guard, loss_scale)
+    is_healthy = lines == [own.text for own in incidents if own.is_routine]
+    if has_diverged and not contents.has_spoiled_weights():
+        lines.append("Once the cause is removed, gradjax.reset_guard(state) clears the mark.")
+    lines = lines or [_ALL_APPLIED]
+    if history is not None and not trends.loss_keys(history):
+        lines.append("The history has no key 'loss', so a slow rise of the loss would go unseen.")
+    return _Verdict(2 if has_diverged or spoiled else int(not is_healthy), "\n".join(lines))
+
+
+def _on_the_scale(guard: GuardState | None, loss_scale: LossScale | None) -> list[str]:
+    if loss_scale is None:
+        return []
+    if loss_scale.scale < 1:
+        return [
             f"The loss scale is {loss_scale.scale:g}. Below 1 it makes small gradients vanish "
             "in fp16. If bad batches drove it down, use dynamic_loss_scale(keep_on_bad_loss=True)."
-        )
-    if marks.any():
-        lines.append("Once the cause is removed, gradjax.reset_guard(state) clears the mark.")
-    return "\n".join(lines)
+        ]
+    if (
+        guard
+        and not guard.skipped_steps
+        and loss_scale.scale >= (loss_scale.max_loss_scale or np.inf)
+    ):
+        return [
+            "The loss scale has reached its maximum without one overflow. Either nothing computes "
+            "in fp16, or the scale is never applied: a trainer that takes its own gradients must "
+            "use gradjax.value_and_grad, or scale_loss and unscale."
+        ]
+    return []
 
 
 def _cause(guard: GuardState | None, loss_scale: LossScale | None) -> str:

@@ -1,8 +1,11 @@
 """A run's metrics as series, read from what a training loop has collected."""
 
+import dataclasses
+import functools
+import itertools
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -11,76 +14,126 @@ import numpy as np
 _OF_A_GROUP = re.compile(
     r"(.*?/)??(grad_norm|param_norm|update_norm|update_ratio|noise_scale)/(.+)"
 )
+_FORMS = "history must be a list with one dict for each step, or a dict of series of one length."
 
 
-class History(NamedTuple):
-    """One float for each step and key, NaN where there is none. Values from `pmap` are averaged.
+@dataclasses.dataclass(frozen=True)
+class History:
+    """One float for each step and key, NaN where there is none. A key is read only on demand.
 
     Attributes:
-        series: The metrics of the whole model.
-        by_group: For each metric that groups have, each group's series.
+        columns: For each key, the rows that may hold it and its name in them, or else its series.
+        rows: The numbers of the rows that this history covers.
+        member: Which of the values that `vmap` or `pmap` gave for one step to take. By default
+            they are averaged.
     """
 
-    steps: np.ndarray
-    series: dict[str, np.ndarray]
-    by_group: dict[str, dict[str, np.ndarray]]
+    columns: Mapping[str, Any]
+    rows: range
+    member: tuple[int, ...] = ()
+    _read: dict[tuple[str, range], np.ndarray] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(cls, history: Any) -> "History":
-        """Reads one dict for each step, or one dict of series."""
-        columns = _columns(history)
-        lengths = {_length(values) for values in columns.values()}
+    def of(cls, history: Any, members: tuple[int, ...] = ()) -> Self:
+        """Reads one dict for each step, or one dict of series.
+
+        `members` is the shape of a `vmap` around the run, whose axes may come before the steps.
+        """
+        if not isinstance(history, Mapping):
+            rows = list(history)
+            if not all(issubclass(kind, Mapping) for kind in set(map(type, rows))):
+                raise ValueError(_FORMS)
+            return cls(_columns_of_rows(rows), range(len(rows)))
+        columns = {
+            key: _steps_first(values, members) for key, values in _flattened(history).items()
+        }
+        lengths = set(map(_length, columns.values()))
         if None in lengths or len(lengths) > 1:
-            raise ValueError(
-                "history must be a list with one dict for each step, or a dict of series of one "
-                "length."
-            )
-        means = {key: _means(values) for key, values in columns.items()}
-        series = {}
-        by_group: dict[str, dict[str, np.ndarray]] = {}
-        for key, values in means.items():
-            if _is_repeat(key, means):
-                continue
-            if parts := _OF_A_GROUP.fullmatch(key):
-                owner, name, group = parts.groups("")
-                by_group.setdefault(name, {})[owner + group] = values
-            else:
-                series[key] = values
-        count = next(iter(lengths), None) or 0
-        return cls(series.get("step", np.arange(1, count + 1)), series, by_group)
+            raise ValueError(_FORMS)
+        return cls(columns, range(next(iter(lengths), None) or 0))
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.columns
+
+    def __getitem__(self, key: str) -> np.ndarray:
+        if (key, self.rows) not in self._read:
+            self._read[key, self.rows] = _as_floats(self.columns[key], self.rows)
+        values = self._read[key, self.rows]
+        if self.member and values.ndim > len(self.member):
+            values = np.moveaxis(values, 0, -1)[self.member].T
+        return values.reshape(len(values), -1).mean(1) if values.ndim > 1 else values
+
+    def between(self, start: int, stop: int | None, stride: int = 1) -> Self:
+        """The history of some of these rows."""
+        return dataclasses.replace(self, rows=self.rows[start:stop:stride])
+
+    def groups(self, metric: str) -> dict[str, str]:
+        """For each group that has the metric, its key."""
+        found = filter(None, map(_OF_A_GROUP.fullmatch, self.columns))
+        return {(key[1] or "") + key[3]: key[0] for key in found if key[2] == metric}
+
+    @functools.cached_property
+    def steps(self) -> np.ndarray:
+        """The key `step`, where it is there, or else the numbers of the rows from 1."""
+        numbers = np.arange(self.rows.start, self.rows.stop, self.rows.step) + 1
+        known = np.isfinite(self["step"]) if "step" in self else np.zeros(0, bool)
+        return np.interp(numbers, numbers[known], self["step"][known]) if known.any() else numbers
+
+    @functools.cached_property
+    def series(self) -> dict[str, np.ndarray]:
+        """The metrics of the whole model, each once."""
+        keys = [key for key in self.columns if not _OF_A_GROUP.fullmatch(key)]
+        return {key: self[key] for key in keys if not self._is_repeat(key)}
+
+    def by_group(self, metric: str) -> dict[str, np.ndarray]:
+        """Each group's series of a metric, once."""
+        keys = self.groups(metric).items()
+        return {group: self[key] for group, key in keys if not self._is_repeat(key)}
 
     @property
     def overflows(self) -> np.ndarray:
         """The steps that a guard skipped. Without a guard, `skipped` is that of `skip_spikes`."""
-        has_no_guard = "skip_threshold" in self.series and "diverged" not in self.series
+        has_no_guard = "skip_threshold" in self and "diverged" not in self
         return self._any([] if has_no_guard else ["skipped"])
 
     @property
     def spikes(self) -> np.ndarray:
         """The steps that were dropped for any other reason."""
         # An inner `skipped` stays true while calls are kept, so `dropped` is used if it is there.
-        flag = "dropped" if "dropped" in self.series else "skipped"
-        keys = [key for key in self.series if key.rpartition("/")[2] == flag]
+        flag = "dropped" if "dropped" in self else "skipped"
+        keys = [key for key in self.columns if key.rpartition("/")[2] == flag]
         return self._any(keys) & ~self.overflows
 
     def _any(self, keys: list[str]) -> np.ndarray:
-        flags = [self.series[key] > 0 for key in keys if key in self.series]
-        return np.any([np.zeros(len(self.steps), bool), *flags], axis=0)
+        flags = [self[key] > 0 for key in keys if key in self]
+        return np.any([np.zeros(len(self.rows), bool), *flags], axis=0)
+
+    def _is_repeat(self, key: str) -> bool:
+        """Whether a key with a path in front holds the same figures as a plainer one."""
+        plainer = [key.partition("/")[2], f"batch_{key.rpartition('/')[2]}"]
+        twins = [self[other] for other in plainer if "/" in key and other in self]
+        return any(np.array_equal(self[key], twin, equal_nan=True) for twin in twins)
 
 
-def _is_repeat(key: str, series: dict[str, np.ndarray]) -> bool:
-    """Whether a key with a path in front holds the same figures as a plainer one."""
-    plainer = [key.partition("/")[2], f"batch_{key.rpartition('/')[2]}"]
-    twins = [series[other] for other in plainer if "/" in key and other in series]
-    return any(np.array_equal(series[key], twin, equal_nan=True) for twin in twins)
+@dataclasses.dataclass(frozen=True)
+class _InRows:
+    rows: list[Mapping[Any, Any]]
+    name: Any
 
 
-def _columns(history: Any) -> dict[str, Any]:
-    if isinstance(history, Mapping):
-        return jax.device_get(_flattened(history))
-    rows = jax.device_get([_flattened(row) for row in history])
-    keys = dict.fromkeys(key for row in rows for key in row)
-    return {key: [row.get(key, np.nan) for row in rows] for key in keys}
+def _columns_of_rows(rows: list[Mapping[Any, Any]]) -> dict[str, _InRows]:
+    names = dict.fromkeys(itertools.chain(*rows[:1], *rows[-1:]))
+    # A long history has the same keys in most rows, which a set finds out far sooner than a dict.
+    names |= dict.fromkeys(sorted(set().union(*rows) - names.keys(), key=str))
+    columns: dict[str, _InRows] = {}
+    for name in names:
+        first = next(row[name] for row in rows if name in row)
+        if isinstance(first, Mapping):
+            inner = _columns_of_rows([row.get(name) or {} for row in rows])
+            columns |= {f"{name}/{key}": column for key, column in inner.items()}
+        else:
+            columns[str(name)] = _InRows(rows, name)
+    return columns
 
 
 def _flattened(metrics: Mapping[str, Any]) -> dict[str, Any]:
@@ -97,7 +150,30 @@ def _length(values: Any) -> int | None:
     return len(values) if isinstance(values, list) or np.ndim(values) else None
 
 
-def _means(values: Any) -> np.ndarray:
-    return np.array(
-        [np.mean(value, dtype=float) if np.ndim(value) else value for value in values], float
-    )
+def _steps_first(values: Any, members: tuple[int, ...]) -> Any:
+    """A `scan` inside a `vmap` gives a series for each member."""
+    shape = getattr(values, "shape", ())
+    has_members_first = members and shape[:-1] == members and shape[1:] != members
+    return np.moveaxis(np.asarray(values), -1, 0) if has_members_first else values
+
+
+def _as_floats(column: Any, rows: range) -> np.ndarray:
+    chosen = slice(rows.start, rows.stop, rows.step)
+    if isinstance(column, _InRows):
+        values = [row.get(column.name) for row in column.rows[chosen]]
+    elif hasattr(column, "shape"):
+        return np.asarray(column)[chosen].astype(float)
+    else:
+        values = column[chosen]
+    places = [place for place, value in enumerate(values) if value is not None]
+    known: list[Any] = [values[place] for place in places]
+    if known and isinstance(known[0], jax.Array):
+        known = jax.device_get(known)
+    try:
+        present = np.array(known, float)
+    except ValueError:
+        # The run went on with another number of devices, or a scalar stands in for a gap.
+        present = np.array([np.asarray(value, float).mean() for value in known])
+    series = np.full((len(values), *present.shape[1:]), np.nan)
+    series[places] = present
+    return series

@@ -26,7 +26,7 @@ _NOT_DRAWN = (
     *("skipped", "skipped_steps", "diverged", "dropped"),
     *("updated", "calls_per_update", "spikes", "step"),
 )
-_HEAT_MAPS = ("grad_norm", "update_ratio")
+_HEAT_MAPS = ("grad_norm", "update_ratio", "param_norm")
 _MOST_ROW_LABELS = 25
 _MOST_NAMED_SPIKES = 5
 
@@ -38,8 +38,9 @@ def plot_metrics(
     """Draws a panel for each metric, and marks overflows and spikes in all of them.
 
     Thresholds are drawn over what they limit, and the batch size over the noise scale. The groups
-    of `track_layers` become two heat maps: each group's gradient norm against its own median, in
-    which a spike stands out however small the group is, and the update ratios.
+    of `track_layers` become three heat maps: each group's gradient norm against its own median, in
+    which a spike stands out however small the group is, the update ratios, and the norm of the
+    weights against their first, in which slow growth shows.
 
     Args:
         history: One dict for each step, such as `{"loss": loss, **metrics(state)}`, or one dict of
@@ -59,7 +60,7 @@ def plot_metrics(
 
     run = History.of(history)
     panels = _panels(run)
-    heat_maps = {name: run.by_group[name] for name in _HEAT_MAPS if name in run.by_group}
+    heat_maps = {name: run.by_group(name) for name in _HEAT_MAPS if run.groups(name)}
     if not panels and not heat_maps:
         raise ValueError(
             "history holds nothing to draw. Append {'loss': loss, **gradjax.metrics(state)} at "
@@ -107,7 +108,7 @@ def _panels(run: History) -> dict[str, dict[str, np.ndarray]]:
         if base == "batch_size" and not any(_base(other) == title for other in run.series):
             title = base
         panels.setdefault(title, {})[key] = values
-    for group, values in run.by_group.get("noise_scale", {}).items():
+    for group, values in run.by_group("noise_scale").items():
         panels.setdefault("noise_scale", {})[f"noise_scale/{group}"] = values
     return panels
 
@@ -145,6 +146,12 @@ def _draw_heat_map(axes: Any, run: History, name: str, groups: dict[str, np.ndar
     label = name.replace("_", " ")
     if name == "update_ratio":
         values = _without_dropped_batches(values, run.spikes)
+    elif name == "param_norm":
+        firsts = np.take_along_axis(values, np.ma.getmaskarray(values).argmin(1)[:, None], axis=1)
+        values = values / firsts
+        widest = np.clip(np.exp(abs(np.ma.log(values)).filled(0).max()), 1.1, 100)
+        style = {"cmap": "RdBu_r", "norm": LogNorm(1 / widest, widest)}
+        label += " ÷ its first"
     else:
         values = values / np.ma.median(values, axis=1, keepdims=True)
         style = {"cmap": "RdBu_r", "norm": LogNorm(0.1, 10)}

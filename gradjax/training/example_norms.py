@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradjax.core import checks
+from gradjax.core.loss_scale import scale_in, static_loss_scale
 from gradjax.core.norms.tree_norms import global_norm
 from gradjax.core.sharding import types
 from gradjax.core.trees import Tree
@@ -22,10 +23,10 @@ def example_norms(loss_fn: Callable[..., Array]) -> Callable[..., tuple[Array, A
 
         losses, grad_norms = example_norms(loss_fn)(params, batch, *args, state=state)
 
-    and also takes `rng=`, of which `loss_fn` gets a distinct key for each row. The gradients are
-    taken under the loss scale in `state`, and the norms are unscaled. A row that overflows has
-    a norm that is not finite. The rows run one after the other, so memory does not grow with the
-    batch. Run it under plain `jit`, where arrays are global.
+    and also takes `rng=`, of which `loss_fn` gets a distinct key for each row. A row's gradient is
+    taken under its share of the loss scale in `state`, as within the batch, and the norms are
+    unscaled. A row that overflows has a norm that is not finite. The rows run one after the other,
+    so memory does not grow with the batch. Run it under plain `jit`, where arrays are global.
 
     Args:
         loss_fn: `loss_fn(params, batch, *args)` returns the loss alone. It gets batches of one row.
@@ -43,16 +44,19 @@ def example_norms(loss_fn: Callable[..., Array]) -> Callable[..., tuple[Array, A
         params: Tree, batch: Tree, *args: Any, state: Tree, rng: Array | None = None
     ) -> tuple[Array, Array]:
         _check_rows(batch)
+        count = slicing.length(batch) or 0
+        scale = scale_in(state)
+        share = None if scale is None else static_loss_scale(scale / max(count, 1))
 
         def of_row(item: tuple[Array, Tree]) -> tuple[Array, Array]:
             place, row = item
             key = None if rng is None else jax.random.fold_in(rng, place)
             row = jax.tree.map(lambda leaf: leaf[None], row)
-            loss, grads, _ = grad_fn(params, row, *args, state=state, rng=key)
+            loss, grads, _ = grad_fn(params, row, *args, state=share, rng=key)
             return loss, global_norm(grads)
 
         rows = jax.tree.map(lambda leaf: types.unsharded(jnp.asarray(leaf)), batch)
-        return lax.map(of_row, (jnp.arange(slicing.length(batch) or 0), rows))
+        return lax.map(of_row, (jnp.arange(count), rows))
 
     return norms
 

@@ -13,6 +13,10 @@ from gradjax.core.trees import Tree, decode_names
 
 LOSS_UNKNOWN, LOSS_FINITE, LOSS_NOT_FINITE = range(3)
 _MOST_LEAVES = 20
+# A loss scale needs up to this many overflows to come down at first, and this share of the steps
+# after that.
+_ROUTINE_OVERFLOWS = 30
+_ROUTINE_SHARE = 0.02
 
 
 class Overflow(NamedTuple):
@@ -90,12 +94,31 @@ def _last_overflow(node: Node) -> Incident | None:
         return None
     last = guard.last_overflow
     scale = "with no loss scale" if loss_scale is None else f"at loss scale {last.overflow_scale:g}"
-    return Incident(
-        int(last.overflow_step),
+    summary = (
         f"The last overflow was at step {last.overflow_step}, {scale}; "
-        f"{guard.skipped_steps} of {guard.attempted_steps} steps were skipped, and none of those "
-        f"was applied.\n{_overflowed_leaves(guard)}\n{_overflow_advice(guard, loss_scale)}",
+        f"{guard.skipped_steps} of {guard.attempted_steps} steps were skipped."
     )
+    if _is_routine(guard, loss_scale):
+        text = f"{summary} That is how a dynamic loss scale finds its limit."
+        return Incident(int(last.overflow_step), text, is_routine=True)
+    step = "that step again" if guard.overflowed else "that step's batch on a state from about then"
+    lines = [
+        summary,
+        _overflowed_leaves(guard),
+        _overflow_advice(guard, loss_scale),
+        f"To find the line and the layer, run {step}: "
+        "print(gradjax.check_numerics(train_step)(state, batch))",
+    ]
+    return Incident(int(last.overflow_step), "\n".join(lines))
+
+
+def _is_routine(guard: GuardState, loss_scale: LossScale | None) -> bool:
+    """Whether the overflows were few, and a lower scale has ended the last of them."""
+    if loss_scale is None or loss_scale.scale_factor == 1 or guard.overflowed or guard.diverged:
+        return False
+    last = guard.last_overflow
+    are_few = guard.skipped_steps <= _ROUTINE_OVERFLOWS + _ROUTINE_SHARE * guard.attempted_steps
+    return bool(are_few and last.overflow_loss == LOSS_FINITE and last.overflow_scale > 1)
 
 
 declare(Overflow, "the last overflow")
@@ -155,14 +178,17 @@ def _overflowed_leaves(guard: GuardState) -> str:
 def _overflow_advice(guard: GuardState, loss_scale: LossScale | None) -> str:
     last = guard.last_overflow
     if last.overflow_loss == LOSS_NOT_FINITE:
+        scale = "" if loss_scale is None else " No loss scale could have helped."
         return (
-            "The loss itself was not finite, so lowering the loss scale could not have helped. "
-            "Look at the data, the forward pass and the learning rate. gradjax.example_norms on "
-            "that batch shows whether one example is to blame."
+            "The loss itself was not finite, so look at the data, the forward pass and the "
+            f"learning rate.{scale} gradjax.example_norms on that batch shows whether one example "
+            "is to blame."
         )
     backward = "Look at the backward pass of the listed layer that is nearest to the loss."
     if loss_scale is None:
-        advice = f"If the model computes in fp16, add gradjax.dynamic_loss_scale(). {backward}"
+        advice = (
+            backward if last.overflow_loss == LOSS_FINITE else "The cause may be in either pass."
+        )
     elif last.overflow_scale > 1 and loss_scale.scale < last.overflow_scale and not guard.diverged:
         advice = (
             "The loss scale has been lowered since. A few overflows are how it finds its limit."
@@ -179,4 +205,10 @@ def _overflow_advice(guard: GuardState, loss_scale: LossScale | None) -> str:
         )
     if last.overflow_loss == LOSS_FINITE:
         return f"The loss was finite. {advice}"
-    return f"{advice} To learn whether the loss was finite, pass stats= with the gradients."
+    advice += " To learn whether the loss was finite, pass stats= from gradjax.value_and_grad."
+    if loss_scale is None:
+        return advice
+    return (
+        f"{advice} Only that function, or scale_loss with unscale, applies the loss scale. A "
+        "trainer that takes its own gradients does not."
+    )

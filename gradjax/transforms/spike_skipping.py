@@ -89,7 +89,7 @@ def _last_spike(node: Node) -> Incident | None:
     is_now = guard is not None and not guard.overflowed and guard.consecutive_skips > 0
     return Incident(
         int(guard.attempted_steps) if guard is not None and is_now else 0,
-        f"{spikes_so_far(int(state.spike_skipped_steps))}. {cause}To learn when, and in which "
+        f"{spikes_so_far(int(state.spike_skipped_steps))}.\n{cause}To learn when, and in which "
         "layers, put gradjax.track_layers around skip_spikes, and inside any accumulation.",
     )
 

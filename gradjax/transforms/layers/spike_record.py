@@ -11,6 +11,9 @@ from gradjax.transforms.spike_skipping import spikes_so_far
 from gradjax.transforms.wrapping.call import Steps
 
 _MOST_GROUPS = 3
+# From this many spikes on, and this share of the batches, the last one is a symptom.
+_FEWEST_FREQUENT = 5
+_FREQUENT_SHARE = 0.01
 
 
 class SpikeRecord(NamedTuple):
@@ -47,11 +50,16 @@ def recorded_spike(record: SpikeRecord, names: tuple[str, ...], count: int) -> I
             f"Step {steps.largest} added the most to that batch's gradient. Run "
             "gradjax.example_norms on that step's data"
         )
+    advice = f"{search} to find the example behind it."
+    if count >= max(_FEWEST_FREQUENT, _FREQUENT_SHARE * int(record.recorded_batch)):
+        advice = (
+            "So many spikes are seldom bad examples, and more often a run that is going wrong "
+            "slowly. gradjax.explain(state, history=history) looks for that."
+        )
     return Incident(
         steps.last or int(record.recorded_batch),
         f"{spikes_so_far(count)}, the last {when}: {_spike_cause(record)}.\n"
-        f"{_highest_groups(names, record)}\n{search} to find the example behind it. If spikes "
-        "are frequent, lower the learning rate, or try clip_by_leaf_history.",
+        f"{_highest_groups(names, record)}\n{advice}",
     )
 
 

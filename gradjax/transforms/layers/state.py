@@ -23,6 +23,8 @@ from gradjax.transforms.wrapping.call import Steps
 UNKNOWN = -1.0
 # The usual norm is a moving geometric mean over about this many batches.
 _USUAL_OVER = 20
+# Until then, a weight that starts at zero can keep the gradient from the layers before it.
+_FEWEST_BATCHES = 5
 
 
 class Layers(struct.PyTreeNode):
@@ -174,6 +176,14 @@ def _by_group(state: LayerState) -> tuple[tuple[str, ...], dict[str, Array]]:
     }
 
 
+def _idle_groups(state: LayerState) -> list[str]:
+    layers = state.layers
+    if not isinstance(layers, Layers) or layers.layer_usual_counts.max() < _FEWEST_BATCHES:
+        return []
+    counts = zip(_names_of(layers), layers.layer_usual_counts, strict=True)
+    return [name for name, count in counts if not count]
+
+
 def _last_spike(node: Node) -> Incident | None:
     layers = node.state.layers
     if not isinstance(layers, Layers) or not layers.last_spike.recorded_batch:
@@ -191,6 +201,7 @@ declare(
     order=Order(Rank.LAYERS, "track_layers", may_wrap=(Rank.GUARD,)),
     flow=Flow.WRAPS,
     by_group=_by_group,
+    idle_groups=_idle_groups,
     reads_each_leaf=lambda state: isinstance(state.layers, Layers),
     incident=_last_spike,
 )

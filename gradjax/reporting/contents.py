@@ -1,0 +1,223 @@
+"""What the large arrays of a state show: values that are not finite, and idle weights."""
+
+import dataclasses
+import enum
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from gradjax.core.optax_states import TRAIN_STATE
+from gradjax.core.registry import Rank, is_from_optax
+from gradjax.core.sharding import types
+from gradjax.core.states import Node, arrays_in, walk
+from gradjax.core.trees import FP8_COLLECTION, Path, Tree, decode_names, is_inexact, name_of
+from gradjax.transforms.rounding.unprotected import ADVICE, endings, moments_in, unprotected
+
+_MOST_NAMES = 6
+_FP8_NAME = re.compile(r"(input|kernel|output_grad)_(scale|amax_history)$")
+# Until then, a weight that starts at zero can keep the gradient from the layers before it.
+_FEWEST_STEPS = 5
+
+
+class Role(enum.Enum):
+    """What an array is to the run."""
+
+    PARAMETER = enum.auto()
+    MOMENT = enum.auto()
+    STATISTIC = enum.auto()
+
+
+class Content(enum.IntEnum):
+    """The worst that an array holds."""
+
+    ZEROS = 0
+    FINITE = 1
+    MINUS_INFINITY = 2
+    NAN_OR_INFINITY = 3
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Held:
+    """An array of floats, with its path in the whole tree."""
+
+    path: Path
+    role: Role
+    array: Any
+    _contents: dict[tuple[int, ...], np.ndarray] = dataclasses.field(default_factory=dict)
+
+    def content(self, members: tuple[int, ...], member: tuple[int, ...]) -> int:
+        """The `Content` of one member's part. The array is read once, and where it lies."""
+        if members not in self._contents:
+            depth = len(members) if np.shape(self.array)[: len(members)] == members else 0
+            self._contents[members] = np.broadcast_to(_content_of(self.array, depth), members)
+        return self._contents[members][member]
+
+
+def held_in(tree: Tree, nodes: list[Node]) -> list[Held]:
+    """The arrays that should be finite. Thresholds and the figures of the last step need not be."""
+    declared = {node.place: node for node in walk(nodes) if node.kind.cls}
+    guards = [node.state.guard for node in declared.values() if node.rank is Rank.GUARD]
+    names = {name for guard in guards for name in decode_names(types.on_host(guard.leaf_names))}
+    names |= {name_of(path) for _, path, _ in moments_in(nodes)}
+
+    def role_of(path: Path, array: Any) -> Role | None:
+        starts = (path[:length] for length in reversed(range(len(path))))
+        owners = (declared[start] for start in starts if start in declared)
+        owner = next((own for own in owners if path[len(own.place)] not in own.kind.parts), None)
+        if owner is not None:
+            field = path[len(owner.place)]
+            if field in owner.kind.inner or owner.kind.title != TRAIN_STATE.title:
+                may_be_moment = field in owner.kind.inner or is_from_optax(owner.kind.cls)
+                is_tree = np.ndim(array) > np.ndim(_smallest_array(owner))
+                return (
+                    Role.MOMENT
+                    if may_be_moment and (is_tree or field in owner.kind.moments)
+                    else None
+                )
+        is_named = any(name_of(end) in names for end in endings(path) if end or owner is None)
+        if FP8_COLLECTION not in path and ("params" in path or is_named):
+            return Role.PARAMETER
+        return Role.STATISTIC if np.ndim(array) else None
+
+    @functools.cache
+    def _smallest_array(owner: Node) -> Any:
+        return min((array for _, array in arrays_in(owner.source)), key=np.ndim)
+
+    roles = [(path, role_of(path, x), x) for path, x in arrays_in(tree) if is_inexact(x)]
+    return [Held(path, role, array) for path, role, array in roles if role is not None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    """The arrays that belong to one run, as one member of a `vmap` or `pmap` has them.
+
+    Attributes:
+        nodes: The run's state, seen as that member. It is empty for arrays that belong to none.
+        home: The start of the paths, which the names leave out.
+    """
+
+    held: list[Held]
+    nodes: list[Node]
+    home: Path
+    members: tuple[int, ...]
+    member: tuple[int, ...]
+
+    def not_finite(self) -> list[str]:
+        """A paragraph for each role that has such arrays. The first is the cause of the others."""
+        parameters = self._spoiled(Role.PARAMETER, Content.MINUS_INFINITY)
+        moments = self._spoiled(Role.MOMENT, Content.MINUS_INFINITY)
+        # A model may keep a mask of minus infinity.
+        statistics = self._spoiled(Role.STATISTIC, Content.NAN_OR_INFINITY)
+        if any(node.kind.incident and node.kind.decision for node in walk(self.nodes)):
+            cause = (
+                "Only finite gradients are applied, so the optimizer made these values, unless "
+                "they were loaded so. Look at its learning rate, at each schedule's value at count "
+                "0, and at its eps."
+            )
+        else:
+            cause = "A gradient or the optimizer made them, and no guard was there to skip it."
+        cure = (
+            "Skipping steps cannot repair them. Go back to an earlier state, on which "
+            "gradjax.check_numerics(train_step)(state, batch) finds the line."
+        )
+        texts = []
+        if parameters:
+            texts.append(f"The parameters are not finite: {parameters}.\n{cause} {cure}")
+        if moments:
+            text = f"The optimizer's moments are not finite: {moments}."
+            texts.append(text if parameters else f"{text}\n{cause} {cure}")
+        if statistics:
+            texts.append(
+                f"Batch statistics, or other arrays that are not trained, are not finite: "
+                f"{statistics}.\nThe model will be wrong in evaluation. The guard cannot hold back "
+                "what a trainer writes itself. Reset them, and let them pass through "
+                "gradjax.value_and_grad(carry=) or gradjax.nnx.value_and_grad, which keep them "
+                "finite."
+            )
+        return texts
+
+    def has_spoiled_weights(self) -> bool:
+        """Whether parameters or moments are not finite."""
+        return any(
+            self._spoiled(role, Content.MINUS_INFINITY) for role in (Role.PARAMETER, Role.MOMENT)
+        )
+
+    def standing_still(self) -> list[str]:
+        """Paragraphs on the weights that do not move, although nothing is dropped."""
+        texts = []
+        parameters = {own.path: own.array for own in self.held if own.role is Role.PARAMETER}
+        narrow = unprotected(self.nodes, parameters) if self.nodes else []
+        if narrow:
+            names = _listed(name_of(path[len(self.home) :]) for path in narrow)
+            dtype = parameters[narrow[0]].dtype
+            texts.append(f"These {dtype} parameters round their updates away: {names}.\n{ADVICE}")
+        if groups := self._without_gradient():
+            texts.append(
+                f"These groups have never had a gradient: {_listed(groups)}.\nLook for a "
+                "stop_gradient, an output that the loss does not use, or units that are dead. If "
+                "they are meant to be frozen, leave them out of the parameters."
+            )
+        return texts
+
+    def _spoiled(self, role: Role, least: Content) -> str:
+        held = [own for own in self.held if own.role is role and self._content(own) >= least]
+        return _listed(name_of(own.path[len(self.home) :]) for own in held)
+
+    def _content(self, held: Held) -> int:
+        return held.content(self.members, self.member)
+
+    def _without_gradient(self) -> list[str]:
+        """Told by `track_layers`, which knows each stacked layer, or else by moments of zero."""
+        by_path = {own.path: own for own in self.held}
+        is_zero = defaultdict(list)
+        for node, path, whole_path in moments_in(self.nodes):
+            # Flax makes moments for fp8 state that `wrt` names, and they are never used.
+            if whole_path in by_path and not _FP8_NAME.search(name_of(path)):
+                is_old = "count" in node.fields and node.state.count >= _FEWEST_STEPS
+                zeros = self._content(by_path[whole_path]) == Content.ZEROS
+                is_zero[name_of(path[:-1] or path)].append(is_old and zeros)
+        groups = [group for group, flags in is_zero.items() if all(flags)]
+        has_partition = any(node.is_a(optax.PartitionState) for node in walk(self.nodes))
+        for node in walk(self.nodes):
+            for group in node.kind.idle_groups(node.state) if node.kind.cls else ():
+                # In a partition, a group without moments is frozen on purpose.
+                if not has_partition and group.rstrip("/0123456789") not in groups:
+                    groups.append(group)
+        return list(dict.fromkeys(groups))
+
+
+def _listed(names: Iterable[str]) -> str:
+    listed = list(names)
+    more = f" and {len(listed) - _MOST_NAMES} more" if len(listed) > _MOST_NAMES else ""
+    return ", ".join(listed[:_MOST_NAMES]) + more
+
+
+def _content_of(array: Any, depth: int) -> np.ndarray:
+    """The `Content` for each index of the first `depth` axes. No array leaves its devices."""
+    if not isinstance(array, jax.Array):
+        return _content(np.asarray(array), depth, np)
+    if array.is_fully_addressable:
+        return np.asarray(_on_device(array, depth))
+    # A program over all hosts would hang unless each of them asked, so each reads its own shards.
+    return np.max([_on_device(shard.data, 0) for shard in array.addressable_shards])
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _on_device(array: jax.Array, depth: int) -> jax.Array:
+    return _content(types.for_arithmetic(array), depth, jax.numpy)
+
+
+def _content(array: Any, depth: int, xp: Any) -> Any:
+    def tests() -> Iterator[Any]:
+        yield array != 0
+        yield ~xp.isfinite(array)
+        yield ~xp.isfinite(array) & (array != -np.inf)
+
+    axes = tuple(range(depth, array.ndim))
+    return sum(xp.any(test, axis=axes).astype(np.int8) for test in tests())

@@ -1,0 +1,207 @@
+"""Slow trouble, which shows in a run's history and in no single step."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gradjax.reporting.history import History
+
+# A series is judged by the medians of blocks of rows, which a few outliers do not move.
+_BLOCKS = 50
+_SHORTEST_BLOCK = 3
+_LONGEST_BLOCK = 100
+# Trouble must have lasted for this many blocks, which is a tenth of a run of up to 5,000 rows.
+_LASTING = 5
+_FEWEST_SPIKES = 5
+_FREQUENT_SPIKES = 0.03
+# A loss scale is given this many steps to find its level, and may then lose this many halvings.
+_SEARCH_STEPS = 50
+_HALVINGS = 5
+_MOST_GROUPS = 4
+_MOST_ROWS = 500
+_ROWS_WITHOUT_GRADIENT = 50
+
+
+def slow_trouble(history: History) -> list[str]:
+    """A paragraph for each finding, the gravest first."""
+    found = [_loss_trouble(history, key) for key in loss_keys(history)]
+    found += [_frequent_spikes(history), _falling_scale(history), _lost_gradients(history)]
+    return [text for text in found if text]
+
+
+def loss_keys(history: History) -> list[str]:
+    """The keys that hold a loss: `loss`, or else all that look like one."""
+    if "loss" in history:
+        return ["loss"]
+    return [key for key in history.columns if key.endswith(("/loss", "_loss"))]
+
+
+class _Blocks(NamedTuple):
+    """A series in blocks, of which the last ends with it.
+
+    Attributes:
+        starts: Each block's first row.
+        noise: The standard error of a block's median.
+    """
+
+    starts: np.ndarray
+    medians: np.ndarray
+    noise: np.ndarray
+
+    @classmethod
+    def of(cls, values: np.ndarray, is_used: np.ndarray) -> "_Blocks | None":
+        rows = np.flatnonzero(is_used & np.isfinite(values))
+        size = int(np.clip(len(rows) // _BLOCKS, _SHORTEST_BLOCK, _LONGEST_BLOCK))
+        if len(rows) // size <= _LASTING:
+            return None
+        blocks = rows[len(rows) % size :].reshape(-1, size)
+        # Differences between neighbours show the noise, and not the trend.
+        noise = np.median(abs(np.diff(values[blocks])), axis=1) * 1.3 / np.sqrt(size)
+        return cls(blocks[:, 0], np.median(values[blocks], axis=1), noise)
+
+    def rows_of(self, history: History, first: int, last: int) -> History:
+        """The history of the blocks from `first` to `last`, thinned out if it is long."""
+        stop = [*self.starts[1:], len(history.rows)][last]
+        stride = -((self.starts[first] - stop) // _MOST_ROWS)
+        return history.between(self.starts[first], stop, stride)
+
+
+def _loss_trouble(history: History, key: str) -> str | None:
+    losses = history[key]
+    subject = "The loss" if key == "loss" else f"The loss '{key}'"
+    # The loss of a batch is 0 where it was not given.
+    is_used = ~history.overflows & ((losses != 0) | ("batch_loss" not in key))
+    blocks = _Blocks.of(losses, is_used)
+    if blocks is None:
+        return None
+    levels = blocks.medians
+    best = int(levels.argmin())
+    noise = np.median(blocks.noise[max(best - _LASTING, 0) :])
+    progress = levels[: best + 1].max() - levels[best]
+    margin = max(0.1 * progress, 0.15 * abs(levels[best]), 6 * noise)
+    if levels[-_LASTING:].min() <= levels[best] + margin:
+        return None
+
+    now = np.median(levels[-_LASTING:])
+    # It began when the loss last lay within its noise, or a twentieth of the rise, of its best.
+    is_low = levels <= levels[best] + max(0.05 * (now - levels[best]), 3 * noise)
+    first = int(np.flatnonzero(is_low)[-1] + 1)
+    halfway = first + int(np.argmax(levels[first:] >= (now + levels[best]) / 2))
+    start = int(blocks.starts[first])
+    # What has grown by the time of half the rise is a suspect. Later, everything grows.
+    growth = _growth(
+        before=blocks.rows_of(history, best, best),
+        rise=blocks.rows_of(history, first - 1, halfway),
+        now=blocks.rows_of(history, -1, -1),
+    )
+    return (
+        f"{subject} began to rise at about step {history.steps[start]:.0f}, and has stayed well "
+        f"above its best: it is {now:.3g}, and was {levels[best]:.3g}.\n{growth}"
+        "No single batch is to blame for a slow rise. Go back to a checkpoint from before it, with "
+        "a lower learning rate or more weight decay. If these groups feed a softmax, as in "
+        "attention, normalize or cap its logits. The peaks of "
+        "gradjax.check_numerics(train_step)(state, batch) show the lines with the largest values."
+    )
+
+
+def _growth(before: History, rise: History, now: History) -> str:
+    """The groups that have changed most, from the time of the best loss on."""
+    if not before.groups("param_norm") and not before.groups("grad_norm"):
+        return "To learn which layers grew, put gradjax.track_layers around the optimizer.\n"
+
+    def ratios(metric: str, upper: History, lower: History, share: float) -> dict[str, float]:
+        keys = before.groups(metric).items()
+        return {name: _level(upper[key], share) / _level(lower[key], share) for name, key in keys}
+
+    # A group's gradient often jumps on some steps only, so its high values are compared.
+    changes = [
+        ("weights of these groups grew most", ratios("param_norm", rise, before, 0.95), 1.1),
+        ("gradients of these groups grew most", ratios("grad_norm", rise, before, 0.9), 2),
+        ("gradients of these groups have since shrunk", ratios("grad_norm", before, now, 0.5), 100),
+    ]
+    text = ""
+    for what, factors, least in changes:
+        names = sorted((n for n in factors if factors[n] > least), key=lambda n: -factors[n])
+        listed = ", ".join(f"{name} ({factors[name]:.3g} times)" for name in names[:_MOST_GROUPS])
+        text += f"The {what}: {listed}.\n" if names else ""
+    return text
+
+
+def _level(values: np.ndarray, share: float = 0.5) -> float:
+    """The value that this share of the known, positive ones does not exceed."""
+    known = np.sort(values[np.isfinite(values) & (values > 0)])
+    return float(known[int(share * len(known))]) if len(known) else np.nan
+
+
+def _frequent_spikes(history: History) -> str | None:
+    # The counter also tells of the steps that were not logged.
+    is_counted = "spikes" in history
+    totals = history["spikes"] if is_counted else np.cumsum(history.spikes)
+    rows = np.flatnonzero(np.isfinite(totals))
+    if len(rows) < 2:
+        return None
+    totals = totals[rows]
+    steps = history.steps[rows] if is_counted else rows
+    # Where the count lies furthest below a straight line, its slope has risen.
+    chord = np.interp(steps, steps[[0, -1]], totals[[0, -1]])
+    start = int((totals - chord).argmin())
+    last_third = int(start + (len(rows) - start) * 2 // 3)
+    calls = _level(history["calls_per_update"]) if "calls_per_update" in history else 1
+
+    def share_from(place: int) -> float:
+        return (totals[-1] - totals[place]) * calls / max(steps[-1] - steps[place], 1)
+
+    if share_from(0) > share_from(start) / 2:
+        start = 0
+    count = totals[-1] - totals[start]
+    if (
+        count < _FEWEST_SPIKES
+        or not min(share_from(start), share_from(last_third)) >= _FREQUENT_SPIKES
+    ):
+        return None
+    return (
+        f"Spikes have been frequent since about step {history.steps[rows[start]]:.0f}: skip_spikes "
+        f"has dropped {count:.0f} batches since then, which is {share_from(start):.0%} of them. So "
+        "many are seldom bad examples. Lower the learning rate, or look at what changed in the "
+        "data then. If the loss is noisy by nature, do not pass it as value=."
+    )
+
+
+def _falling_scale(history: History) -> str | None:
+    if "loss_scale" not in history or not len(history.rows):
+        return None
+    scales = history["loss_scale"]
+    rows = np.flatnonzero((scales > 0) & (history.steps >= history.steps[0] + _SEARCH_STEPS))
+    if len(rows) < 2:
+        return None
+    levels = np.log2(scales[rows])
+    # A healthy scale goes up and down by one doubling.
+    start = int(np.flatnonzero(levels >= levels.max() - 1)[-1])
+    still_falls = levels[-1] < levels[(start + len(rows)) // 2] or levels[-1] < 0
+    if levels.max() - levels[-1] < _HALVINGS or not still_falls:
+        return None
+    return (
+        f"The loss scale has kept falling since about step {history.steps[rows[start]]:.0f}, from "
+        f"{scales[rows[start]]:g} to {scales[rows[-1]]:g}. Either some gradient keeps growing, "
+        "which the peaks of gradjax.check_numerics(train_step)(state, batch) show, or bad batches "
+        "drive it down, which dynamic_loss_scale(keep_on_bad_loss=True) prevents."
+    )
+
+
+def _lost_gradients(history: History) -> str | None:
+    """The groups that once had a gradient, and have long had none."""
+    latest = history.between(-_ROWS_WITHOUT_GRADIENT, None)
+    since = {}
+    for group, key in history.groups("grad_norm").items():
+        if len(history.rows) > len(latest.rows) and (latest[key] == 0).all():
+            had_one = np.flatnonzero(history[key] > 0)
+            if len(had_one):
+                since[group] = history.steps[had_one[-1]]
+            if len(since) == _MOST_GROUPS:
+                break
+    listed = ", ".join(f"{group} (since step {step:.0f})" for group, step in since.items())
+    text = (
+        f"These groups have stopped getting a gradient: {listed}. Look for units that have died or "
+        "saturated, or for a router that no longer picks them."
+    )
+    return text if since else None

@@ -1,0 +1,1 @@
+"""Training 16-bit parameters, whose small updates would be rounded away."""

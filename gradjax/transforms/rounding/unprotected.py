@@ -1,0 +1,50 @@
+"""Which 16-bit parameters an optimizer trains with nothing to keep their small updates."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import optax
+
+from gradjax.core.registry import Rank
+from gradjax.core.states import Node, arrays_in, walk
+from gradjax.core.trees import Path
+
+ADVICE = (
+    "An update below about 0.3% of a weight is lost in bfloat16, and one below 0.04% in float16. "
+    "Wrap the optimizer in gradjax.master_weights or gradjax.stochastic_rounding, or keep the "
+    "parameters in float32."
+)
+
+
+def is_narrow(leaf: Any) -> bool:
+    """Whether the leaf is an array of 16-bit floats."""
+    return getattr(leaf, "dtype", None) in (jnp.bfloat16, jnp.float16)
+
+
+def unprotected(nodes: list[Node], params: Mapping[Path, Any]) -> list[Path]:
+    """Those of `params` that the optimizer with this state trains without a rounding wrapper."""
+    narrow = [path for path, leaf in params.items() if is_narrow(leaf)]
+    if not any(node.is_a(optax.PartitionState) for node in walk(nodes)):
+        return [] if any(node.rank is Rank.ROUNDING for node in walk(nodes)) else narrow
+    # Only its moments show where in a partition a leaf is trained. A frozen one has none.
+    trained = {
+        path
+        for node, path, _ in moments_in(nodes)
+        if not any(outer.rank is Rank.ROUNDING for outer in node.outer)
+    }
+    return [path for path in narrow if not trained.isdisjoint(endings(path))]
+
+
+def moments_in(nodes: list[Node]) -> Iterator[tuple[Node, Path, Path]]:
+    """Each moment of the gradients: its state, its parameter's path and its own."""
+    for node in walk(nodes):
+        for field in node.kind.moments:
+            if field in node.kind.mirrors and field in node.fields and field != "params":
+                for path, _ in arrays_in(node.fields[field]):
+                    yield node, path, (*node.place, field, *path)
+
+
+def endings(path: Path) -> list[Path]:
+    """The path and all that it ends with. A model may lie anywhere in the tree that holds it."""
+    return [path[start:] for start in range(len(path) + 1)]
