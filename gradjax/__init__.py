@@ -36,6 +36,8 @@ from gradjax.transforms.layers.tracking import track_layers
 from gradjax.transforms.noise.adam import adam_preconditioner, reset_adam
 from gradjax.transforms.noise.estimate import NoiseEstimate, noise_estimate
 from gradjax.transforms.noise.transforms import adascale, track_noise_scale
+from gradjax.transforms.rounding.master_weights import master_weights
+from gradjax.transforms.rounding.stochastic import stochastic_rounding
 from gradjax.transforms.spike_clips import clip_by_quantile, clip_by_zscore
 from gradjax.transforms.spike_skipping import skip_spikes
 
@@ -68,6 +70,7 @@ __all__ = [
     "init_normalizer",
     "leaf_norms",
     "linen",
+    "master_weights",
     "metrics",
     "nnx",
     "noise_estimate",
@@ -81,6 +84,7 @@ __all__ = [
     "skip_nonfinite",
     "skip_spikes",
     "static_loss_scale",
+    "stochastic_rounding",
     "term_norms",
     "track_layers",
     "track_noise_scale",

@@ -10,7 +10,7 @@ from flax import nnx
 from jax.tree_util import all_leaves, keystr
 
 from gradjax.core.registry import Flow, Incident, Kind, Rank, kind_of, saved_fields
-from gradjax.core.trees import Path, Tree
+from gradjax.core.trees import Path, Tree, shared_depth
 
 # The names under which optax, and the wrappers that follow its habits, keep an inner state.
 USUAL_INNER = ("inner_state", "inner_opt_state", "opt_state", "base_optimizer_state")
@@ -132,6 +132,19 @@ def receivers(nodes: Iterable[Node]) -> Iterator[Node]:
             yield from receivers(node.inside)
         if node.kind.flow is not Flow.PASSES:
             return
+
+
+def followers(node: Node) -> Iterator[Node]:
+    """The members of chains that get the updates of this node, or of one around it."""
+    for own in (*node.outer[1:], node) if node.outer else ():
+        parent = own.outer[-1]
+        for other in parent.inside[parent.inside.index(own) + 1 :]:
+            depth = shared_depth(own.place, other.place)
+            is_label = (
+                depth == len(parent.place) + 1 and own.place[depth - 1] in parent.kind.inner_by_name
+            )
+            if own.place[depth].isdecimal() and not is_label:
+                yield other
 
 
 def input_norm(nodes: Iterable[Node]) -> Any:

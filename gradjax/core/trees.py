@@ -1,5 +1,7 @@
 """Which leaves of a tree are gradients, and what they are called."""
 
+import itertools
+import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -43,6 +45,11 @@ def is_none(node: Any) -> bool:
 def is_fp8_variable(node: Any) -> bool:
     """Whether the node is an NNX variable that holds the state of an fp8 layer."""
     return _is_box(node) and any(cls.__name__ == FP8_COLLECTION for cls in type(node).__mro__)
+
+
+def shared_depth(first: Path, second: Path) -> int:
+    """The number of names with which both paths start."""
+    return len(list(itertools.takewhile(bool, map(operator.eq, first, second))))
 
 
 def name_of(path: Path) -> str:

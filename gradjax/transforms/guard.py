@@ -38,6 +38,7 @@ from gradjax.transforms.guard_state import (
     Overflow,
     SkipNonfiniteState,
 )
+from gradjax.transforms.rounding.unprotected import warn_if_unprotected
 from gradjax.transforms.wrapping import context
 from gradjax.transforms.wrapping.agreement import agreed_finite, agreed_norm
 from gradjax.transforms.wrapping.branching import branch
@@ -127,6 +128,7 @@ class SkipNonfinite(Wrapper):
             leaf_names=encode_names([name_of(path) for path in paths]),
         )
         inner_state = self.tx.init(params)
+        warn_if_unprotected(inner_state, differentiated(params))
         return SkipNonfiniteState(guard, jax.tree.map(jnp.array, self.first_scale), inner_state)
 
     def run(self, call: Call, state: SkipNonfiniteState) -> tuple[Tree, SkipNonfiniteState]:

@@ -16,7 +16,7 @@ from gradjax.core.registry import kind_of
 from gradjax.core.sharding.types import is_readable, on_host
 from gradjax.core.states import fields_of, is_chain, with_arrays
 from gradjax.core.trees import Path, Tree, name_of
-from gradjax.training.adoption import carrying
+from gradjax.training.adoption import carrying, remainders
 from gradjax.training.adoption.matching import match
 from gradjax.training.adoption.parts import Leaf, Part, parts_of
 from gradjax.training.adoption.report import AdoptionReport, Entry
@@ -34,9 +34,9 @@ def adopt(
     taken for another without a word.
 
     Parameters, `step`, moments, schedule counts, dynamic loss scales, histories and the diverged
-    mark carry over. Settings, dtypes and shardings come from `fresh`. A new count of calls starts
-    at the saved `step`. An array that already has the right dtype and sharding is not copied, so
-    the result shares it with `saved`.
+    mark carry over. Between float32 and `master_weights`, parameters lose no bit. Settings, dtypes
+    and shardings come from `fresh`. A new count of calls starts at the saved `step`. An array that
+    already has the right dtype and sharding is not copied, so the result shares it with `saved`.
 
     Args:
         fresh: A Flax or gradjax `TrainState`, an optax state, or `nnx.state(optimizer)`.
@@ -74,6 +74,10 @@ def adopt(
             if _fits(leaf, part.leaves[path], may_go=given_up.lists(source, path, leaf)):
                 sources[part.leaves[path].path] = leaf
                 used.add(leaf.path)
+
+    better = dict(remainders.converted(fresh_parts, saved_parts, sources))
+    sources |= better
+    used |= {leaf.path for leaf in better.values()}
 
     dropped = [
         (part, path) for part, path in _paths(saved_parts) if part.leaves[path].path not in used

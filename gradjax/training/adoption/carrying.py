@@ -13,6 +13,7 @@ from gradjax.core.trees import Path
 from gradjax.training.adoption.parts import Leaf, Part
 from gradjax.transforms.batching.batch import BATCH, BATCH_COUNTS
 from gradjax.transforms.guard_state import GuardState
+from gradjax.transforms.rounding.master_weights import MASTER_WEIGHTS
 from gradjax.transforms.window import Window
 
 # Where the fields of `optax.MultiSteps` lie in the two parts of `accumulate`.
@@ -43,6 +44,9 @@ def carried(fresh: Part, saved: Part) -> dict[Path, Leaf]:
     leaves = {path: leaf for path, leaf in saved.leaves.items() if path in fresh.leaves}
     for path in [path for path in leaves if path[-1:] == ("window_values",)]:
         leaves |= _resized_window(path[:-1], leaves, np.shape(fresh.get(*path))[-1])
+    if fresh.is_like(MASTER_WEIGHTS):
+        # The remainder of one 16-bit type means nothing to the other.
+        leaves = {p: x for p, x in leaves.items() if x.value.dtype == fresh.get(*p).dtype}
     if fresh.kind.subject and not _have_same_subject(fresh, saved):
         stale = fresh.kind.about_subject or leaves
         leaves = {path: leaf for path, leaf in leaves.items() if path not in stale}

@@ -22,7 +22,7 @@ from gradjax.core.registry import Incident, declare
 from gradjax.core.sharding import types
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.sharding.types import Axes
-from gradjax.core.states import Node, find, walk
+from gradjax.core.states import Node, find, followers, walk
 from gradjax.core.trees import Path, Tree, differentiated, gradients, with_leaves
 from gradjax.transforms.batching.batch import Addition, Batch, BatchCounts
 from gradjax.transforms.noise.estimate import NoiseScaleState
@@ -56,11 +56,7 @@ def _dropped_calls(node: Node) -> Incident | None:
 
 
 def _optimizer_follows(node: Node) -> str | None:
-    if not node.outer or not node.place[-1].isdecimal():
-        return None
-    chain = node.place[:-1]
-    members = [member for member in node.outer[-1].inside if member.place[: len(chain)] == chain]
-    later = walk(members[members.index(node) + 1 :])
+    later = walk(followers(node))
     if not any(set(other.kind.moments) & set(other.kind.mirrors) for other in later):
         return None
     return (

@@ -17,11 +17,10 @@ from gradjax.core.numerics import LARGEST_COUNT, as_count, at_least_zero, float3
 from gradjax.core.optax_states import GATHERS_CALLS
 from gradjax.core.registry import declare
 from gradjax.core.sharding.layout import Layout
-from gradjax.core.states import find, map_nodes
+from gradjax.core.states import find
 from gradjax.core.trees import Scalar, Tree
 from gradjax.transforms.batching.accumulate import ACCUMULATE, Gathered, Gathering
 from gradjax.transforms.batching.batch import Batch, BatchCounts
-from gradjax.transforms.layers.state import LayerState
 from gradjax.transforms.noise.estimate import SteeringNoiseState
 from gradjax.transforms.noise.tracker import Tracker
 from gradjax.transforms.noise.transforms import AdaScaleState
@@ -162,8 +161,7 @@ class _AdaptiveBatch(Gathering):
         if self.lr_multiplier is not None:
             multiplier *= at_least_zero(self.lr_multiplier(calls))
         fewest_calls = 2 if checks.is_traced(self.min_every) else self.min_every
-        scaled_call = call.replace(output=call.output.times(multiplier))
-        gathered = self.gather(scaled_call, state, every, fewest_calls)
+        gathered = self.gather(call.times(multiplier), state, every, fewest_calls)
 
         steering, exact_every = optax.tree.where(
             gathered.updated,
@@ -171,10 +169,9 @@ class _AdaptiveBatch(Gathering):
             (state.steering, state.exact_every),
         )
         next_every = self._rounded(exact_every)
-        inner_state = _with_multiplier(gathered.state.inner_state, state.inner_state, multiplier)
         return gathered.output, gathered.state._replace(
             batch_counts=gathered.state.batch_counts._replace(calls_per_update=next_every),
-            inner_state=with_batch_size(inner_state, every, next_every),
+            inner_state=with_batch_size(gathered.state.inner_state, every, next_every),
             steering=steering,
             exact_every=exact_every,
             accepted_calls=jnp.where(gathered.accepted, calls, state.accepted_calls),
@@ -253,13 +250,3 @@ def _warn_if_scheduled(inner_state: Tree) -> None:
             "adaptive_batch as lr_multiplier, with a peak of 1.",
             stacklevel=4,
         )
-
-
-def _with_multiplier(inner_state: Tree, earlier: Tree, multiplier: Array) -> Tree:
-    """Makes the update norms of a `track_layers` inside those of the updates that were applied."""
-    return map_nodes(
-        lambda layers, before: layers.with_multiplier(multiplier, before),
-        inner_state,
-        LayerState,
-        earlier,
-    )

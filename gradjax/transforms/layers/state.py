@@ -150,16 +150,6 @@ class LayerState(NamedTuple):
         """
         return cls(jnp.zeros((), jnp.float32), inner_state)
 
-    def with_multiplier(self, multiplier: Array, earlier: "LayerState") -> "LayerState":
-        """Multiplies the update norms, if they were taken since the `earlier` state."""
-        if not isinstance(self.layers, Layers):
-            return self
-        are_new = self.layers.layer_norms_batch != earlier.layers.layer_norms_batch
-        # Once the count of batches has stopped at its limit, only the norms themselves tell.
-        are_new |= jnp.any(self.layers.layer_update_norms != earlier.layers.layer_update_norms)
-        norms = self.layers.layer_update_norms * jnp.where(are_new, multiplier, 1.0)
-        return self._replace(layers=self.layers.replace(layer_update_norms=norms))
-
 
 def _by_group(state: LayerState) -> tuple[tuple[str, ...], dict[str, Array]]:
     layers = state.layers

@@ -1,7 +1,6 @@
 """Gradient, weight and update norms for each group of leaves."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,11 +13,13 @@ from jax import Array
 from gradjax.core import checks
 from gradjax.core.norms.measurement import Measurement, unread
 from gradjax.core.norms.rows import FIRST_AXIS, Rows, Stacking, rows_of
-from gradjax.core.numerics import as_count, root
+from gradjax.core.numerics import as_count, multiply, root, widen
 from gradjax.core.prefix import per_leaf
 from gradjax.core.sharding.layout import Layout
-from gradjax.core.trees import Path, Tree, differentiated, gradients, name_of
+from gradjax.core.trees import Path, Tree, differentiated, gradients, map_gradients, name_of
 from gradjax.transforms.layers.state import UNKNOWN, Layers, LayerState
+from gradjax.transforms.rounding.formats import nearest
+from gradjax.transforms.rounding.unprotected import is_narrow
 from gradjax.transforms.wrapping import context
 from gradjax.transforms.wrapping.agreement import agreed_loss
 from gradjax.transforms.wrapping.branching import branch, waiting_for, zeros
@@ -112,8 +113,19 @@ class _TrackLayers(Wrapper):
     def _weight_norms(
         self, call: Call, state: LayerState, measured: Measurement, grouping: "_Grouping"
     ) -> tuple[Array, Array]:
-        """The norms of the parameters, and of the updates that this call is about to get."""
-        of_updates = functools.partial(grouping.of_tree, stored=False)
+        """The norms of the parameters, and of the change that this call is about to make."""
+        narrow = {p: x for p, x in gradients(differentiated(call.params)).items() if is_narrow(x)}
+
+        def change(path: Path, update: Array) -> Array:
+            step = update if call.multiplier is None else multiply(update, call.multiplier)
+            if path not in narrow:
+                return step
+            weight = widen(narrow[path])
+            return nearest(weight + widen(step), narrow[path].dtype) - weight
+
+        def of_updates(updates: Tree) -> Array:
+            return grouping.of_tree(map_gradients(change, differentiated(updates)), stored=False)
+
         output = call.output._replace(of_step=of_updates, without_step=zeros)
         update_norms, _ = self.pass_on(call.replace(output=output), state.inner_state, measured)
         if call.params is None:

@@ -1,14 +1,16 @@
 """Which 16-bit parameters an optimizer trains with nothing to keep their small updates."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import optax
 
 from gradjax.core.registry import Rank
-from gradjax.core.states import Node, arrays_in, walk
-from gradjax.core.trees import Path
+from gradjax.core.states import Node, arrays_in, read, walk
+from gradjax.core.trees import Path, Tree, name_of
 
 ADVICE = (
     "An update below about 0.3% of a weight is lost in bfloat16, and one below 0.04% in float16. "
@@ -20,6 +22,19 @@ ADVICE = (
 def is_narrow(leaf: Any) -> bool:
     """Whether the leaf is an array of 16-bit floats."""
     return getattr(leaf, "dtype", None) in (jnp.bfloat16, jnp.float16)
+
+
+def warn_if_unprotected(state: Tree, params: Tree) -> None:
+    """Warns if the optimizer with this state would round the updates of `params` away."""
+    narrow = any(map(is_narrow, jax.tree.leaves(params)))
+    leaves = dict(arrays_in(params)) if narrow else {}
+    if paths := unprotected(read(state), leaves):
+        others = f" and {len(paths) - 1} others" if len(paths) > 1 else ""
+        warnings.warn(
+            f"The parameter '{name_of(paths[0])}'{others} will be trained in "
+            f"{leaves[paths[0]].dtype}, where small updates are rounded away. {ADVICE}",
+            stacklevel=5,
+        )
 
 
 def unprotected(nodes: list[Node], params: Mapping[Path, Any]) -> list[Path]:

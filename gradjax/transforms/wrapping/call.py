@@ -50,14 +50,6 @@ class Output(NamedTuple):
 
         return cls(applied, lambda _: params)
 
-    def times(self, factor: Array) -> "Output":
-        """The same output, of updates that are multiplied by `factor` first."""
-
-        def of_step(updates: Tree) -> Tree:
-            return self.of_step(map_gradients(lambda _, leaf: multiply(leaf, factor), updates))
-
-        return self._replace(of_step=of_step)
-
 
 class Steps(NamedTuple):
     """The calls that some gradients come from, by their numbers among all that the guard has seen.
@@ -81,6 +73,7 @@ class Call:
         proceeds: Whether every wrapper so far lets the call through. A wrapper never branches on
             its own decision. It adds it here, and the optimizer runs in one branch on the result.
         fp8_state: What came with the gradients. It must be finite too, but counts in no norm.
+        multiplier: The factor that a wrapper further out will apply to the updates, if any.
     """
 
     grads: Tree
@@ -90,6 +83,7 @@ class Call:
     proceeds: Any = np.True_
     steps: Steps = dataclasses.field(default_factory=Steps)
     fp8_state: Leaves = dataclasses.field(default_factory=dict)
+    multiplier: Array | None = None
 
     @property
     def is_conditional(self) -> bool:
@@ -99,6 +93,15 @@ class Call:
     def replace(self, **changes: Any) -> "Call":
         """The call with some fields changed."""
         return dataclasses.replace(self, **changes)
+
+    def times(self, factor: Array) -> "Call":
+        """The call, with updates that are multiplied by `factor` before they become its output."""
+
+        def of_step(updates: Tree) -> Tree:
+            return self.output.of_step(map_gradients(lambda _, x: multiply(x, factor), updates))
+
+        multiplier = factor if self.multiplier is None else factor * self.multiplier
+        return self.replace(output=self.output._replace(of_step=of_step), multiplier=multiplier)
 
     def only_if(self, condition: Array) -> "Call":
         """The call, stopped unless `condition` holds."""

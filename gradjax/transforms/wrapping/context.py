@@ -7,6 +7,7 @@ transform that is given other leaves than the measured ones reads them itself.
 
 import contextlib
 import contextvars
+import dataclasses
 from collections.abc import Iterator, Mapping
 
 import jax
@@ -52,3 +53,12 @@ def sharing(own: Layout, measured: Measurement | None) -> Iterator[None]:
             yield
     finally:
         _MEASURED.reset(token)
+
+
+def widening(grads: Tree, widened: Tree) -> contextlib.AbstractContextManager[None]:
+    """Lets a measurement of `grads` stand for the same values in wider dtypes."""
+    measured = _MEASURED.get()
+    leaves = gradients(grads)
+    if measured is not None and all(measured.leaves.get(p) is x for p, x in leaves.items()):
+        measured = dataclasses.replace(measured, leaves=measured.leaves | gradients(widened))
+    return sharing(Layout.of(None), measured)

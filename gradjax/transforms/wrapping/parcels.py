@@ -1,8 +1,8 @@
-"""Getting the loss and `stats` to a wrapper inside `optax.MultiSteps`.
+"""Reaching a wrapper that an optax combinator hides.
 
-`optax.chain` and other combinators hand no extra arguments to a `MultiSteps`, so a `skip_spikes` in
-it would never see the loss. They do hand over its state. For the time of one call, the arguments
-therefore travel in a parcel with the wrapper's state.
+Such a wrapper gets no `Call` from the wrappers further out, and inside `optax.MultiSteps` it may
+get no extra arguments either. It does get its state. For the time of one call, what it needs
+therefore travels in a parcel with that state.
 """
 
 from collections.abc import Callable
@@ -11,41 +11,47 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax import Array
 
 from gradjax.core.gradient_stats import stats_in
-from gradjax.core.states import map_nodes, outermost, read, walk
+from gradjax.core.states import Node, map_nodes, outermost, read
 from gradjax.core.trees import Tree
 
 
 class Parcel(NamedTuple):
-    """A wrapper's state, with extra arguments for its `update`."""
+    """A wrapper's state, with extra arguments and the `multiplier` for its `Call`."""
 
     state: Tree
     extra_args: dict[str, Any]
+    multiplier: Array | None
 
 
-def through_multi_steps(update: Callable[..., Any]) -> Callable[..., Any]:
-    """The `update` of any transform, such that the wrappers in its `MultiSteps` get parcels."""
+def with_parcels(update: Callable[..., Any], multiplier: Array | None) -> Callable[..., Any]:
+    """The `update` of any transform, such that the wrappers in it get what they would miss."""
 
-    def with_parcels(grads: Tree, state: Tree, params: Tree, **extra_args: Any) -> Any:
-        hiding = [node for node in walk(read(state)) if node.is_a(optax.MultiStepsState)]
-        hidden = outermost(hiding, lambda node: node.rank and node not in hiding)
-        receivers = {id(node.source) for node in hidden}
-        if not receivers:
+    def delivering(grads: Tree, state: Tree, params: Tree, **extra_args: Any) -> Any:
+        parcels = {}
+        for node in outermost(read(state), lambda own: own.rank and not _is_multi_steps(own)):
+            misses_arguments = any(map(_is_multi_steps, node.outer))
+            if misses_arguments or multiplier is not None:
+                arguments = _for_wrappers(extra_args) if misses_arguments else {}
+                parcels[id(node.source)] = Parcel(node.source, arguments, multiplier)
+        if not parcels:
             return update(grads, state, params, **extra_args)
-        contents = _contents(extra_args)
         state = jax.tree.map(
-            lambda node: Parcel(node, contents) if id(node) in receivers else node,
-            state,
-            is_leaf=lambda node: id(node) in receivers,
+            lambda x: parcels.get(id(x), x), state, is_leaf=lambda x: id(x) in parcels
         )
         updates, state = update(grads, state, params, **extra_args)
         return updates, map_nodes(lambda parcel: parcel.state, state, Parcel)
 
-    return with_parcels
+    return delivering
 
 
-def _contents(extra_args: dict[str, Any]) -> dict[str, Any]:
+def _is_multi_steps(node: Node) -> bool:
+    return node.is_a(optax.MultiStepsState)
+
+
+def _for_wrappers(extra_args: dict[str, Any]) -> dict[str, Any]:
     """The arguments that wrappers read, as arrays."""
     stats = stats_in(extra_args)
     if stats is not None:

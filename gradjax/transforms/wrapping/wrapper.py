@@ -8,7 +8,7 @@ of its own, and its updates are stored.
 
 import abc
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import jax
@@ -24,7 +24,7 @@ from gradjax.core.trees import Path, Tree, differentiated, gradients, map_gradie
 from gradjax.transforms.wrapping import context, order
 from gradjax.transforms.wrapping.branching import branch, conform
 from gradjax.transforms.wrapping.call import Call, Output
-from gradjax.transforms.wrapping.parcels import Parcel, through_multi_steps
+from gradjax.transforms.wrapping.parcels import Parcel, with_parcels
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -60,12 +60,12 @@ class Wrapper(abc.ABC):
         self, updates: Tree, state: Tree, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, Tree]:
         """The `update` of optax."""
-        if isinstance(state, Parcel):
-            updates, new = self.update(
-                updates, state.state, params, **state.extra_args | extra_args
-            )
-            return updates, state._replace(state=new)
-        return self.run(Call(updates, params, extra_args, Output.updates(updates)), state)
+        call = Call(updates, params, extra_args, Output.updates(updates))
+        if not isinstance(state, Parcel):
+            return self.run(call, state)
+        call = call.replace(extra_args=state.extra_args | extra_args, multiplier=state.multiplier)
+        updates, new_state = self.run(call, state.state)
+        return updates, state._replace(state=new_state)
 
     def transformation(self) -> optax.GradientTransformationExtraArgs:
         """The wrapper as users get it."""
@@ -98,7 +98,7 @@ class Wrapper(abc.ABC):
     ) -> tuple[Tree, Tree]:
         """Hands the call to `tx`. Returns its output, and the new state of `tx`."""
         with context.sharing(self.layout, measured):
-            return run_transform(self.tx, call, inner_state, measured)
+            return run_transform(self.tx, call, inner_state)
 
 
 def wrapper_in(tx: Any) -> Wrapper | None:
@@ -115,24 +115,24 @@ def with_extra_args(tx: Any) -> optax.GradientTransformationExtraArgs:
     return optax.with_extra_args_support(tx)
 
 
-def run_transform(
-    tx: Any, call: Call, state: Tree, measured: Measurement | None = None
-) -> tuple[Tree, Tree]:
+def run_transform(tx: Any, call: Call, state: Tree) -> tuple[Tree, Tree]:
     """Runs any transform on a call. Returns the call's output, and the transform's new state."""
     wrapper = wrapper_in(tx)
     if wrapper is not None:
         return wrapper.run(call, state)
-    update = through_multi_steps(with_extra_args(tx).update)
+    return run_optimizer(with_parcels(with_extra_args(tx).update, call.multiplier), call, state)
+
+
+def run_optimizer(update: Callable[..., Any], call: Call, state: Tree) -> tuple[Tree, Tree]:
+    """The same for an `update` function, which runs in the one branch on all decisions so far."""
     if not call.is_conditional:
         updates, state = update(call.grads, state, call.params, **call.extra_args)
         return call.output.of_step(updates), state
 
     def step() -> tuple[Tree, Tree]:
-        grads = _as_wide_as(call.params, call.grads)
-        # Widening changes no value, so the measurement holds for the wider leaves too.
-        widened = measured and dataclasses.replace(measured, leaves=gradients(grads))
+        grads = as_wide_as(call.params, call.grads)
         # Widened gradients may meet narrow moments, which strict promotion would refuse.
-        with context.sharing(Layout.of(None), widened), jax.numpy_dtype_promotion("standard"):
+        with context.widening(call.grads, grads), jax.numpy_dtype_promotion("standard"):
             updates, new_state = update(grads, state, call.params, **call.extra_args)
         updates = _in_plain_dtypes(updates, update, call, state)
         return call.output.of_step(updates), conform(new_state, state, "The state of tx")
@@ -142,7 +142,7 @@ def run_transform(
     )
 
 
-def _as_wide_as(params: Tree, grads: Tree) -> Tree:
+def as_wide_as(params: Tree, grads: Tree) -> Tree:
     """The gradients in at least float32 wherever their parameters are.
 
     optax's optimizers square a gradient in its own dtype. In fp16 a finite 300 would pass the

@@ -1,0 +1,102 @@
+"""Float32 training of 16-bit parameters, by keeping what their rounding has cut off."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import optax
+
+from gradjax.core.numerics import widen
+from gradjax.core.registry import declare
+from gradjax.core.sharding import types
+from gradjax.core.sharding.layout import Layout
+from gradjax.core.trees import Leaves, Path, Tree, map_named, name_of, named_leaves, with_leaves
+from gradjax.transforms.rounding import formats
+from gradjax.transforms.rounding.wrapper import Rounding, facts_of_a_rounding, narrow_leaves
+
+
+class MasterWeightsState(NamedTuple):
+    """The state of `master_weights`.
+
+    Attributes:
+        remainders: For each 16-bit parameter what `formats.split` left of it, and else `None`.
+    """
+
+    remainders: Tree
+    inner_state: Tree
+
+
+MASTER_WEIGHTS = declare(
+    MasterWeightsState,
+    "the remainders of master_weights",
+    mirrors=("remainders",),
+    optional=("remainders",),
+    **facts_of_a_rounding("master_weights"),
+)
+
+
+def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """Trains 16-bit parameters exactly as `tx` would train float32 ones on the same gradients.
+
+    A small step that is added to a bfloat16 weight is rounded away. This wrapper keeps the bits
+    that were rounded off, as Megatron-LM does, so that weight and remainder together are a float32:
+
+        master = join(weight, remainder)
+        master += tx(gradient, master)
+        weight, remainder = split(master)
+
+    The remainder takes two bytes for a bfloat16 weight and four for a float16 one. Wider leaves
+    pass through. A weight that is changed from outside keeps its new value.
+
+    `update` needs `params`. Its updates are float32, and `optax.apply_updates` turns them into the
+    intended 16-bit values. Nothing may change them afterwards, so schedules and weight decay go
+    inside. gradjax's own wrappers go outside.
+
+    Args:
+        tx: The whole optimizer, with any clipping. It sees float32 parameters and gradients.
+
+    Examples:
+        >>> tx = gradjax.master_weights(optax.sgd(0.001))
+        >>> weight = jnp.ones((), jnp.bfloat16)
+        >>> state = tx.init(weight)
+        >>> for _ in range(125):
+        ...     update, state = tx.update(1.0, state, weight)
+        ...     weight = optax.apply_updates(weight, update)
+        >>> print(weight)
+        0.875
+    """
+    return _MasterWeights(tx, Layout.of(None)).transformation()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _MasterWeights(Rounding):
+    def start(self, params: Tree) -> MasterWeightsState:
+        zeros = {
+            path: types.zeros_like(leaf, formats.remainder_dtype(leaf.dtype))
+            for path, leaf in narrow_leaves(params).items()
+        }
+        remainders = map_named(lambda path, _: zeros.get(path), params)
+        return MasterWeightsState(remainders, self.start_inner(params))
+
+    def widened(self, narrow: Leaves, state: MasterWeightsState) -> tuple[Leaves, Tree]:
+        remainders = dict(named_leaves(state.remainders))
+
+        def master(path: Path, leaf: Any) -> Any:
+            remainder = remainders.get(path)
+            if remainder is None or remainder.dtype != formats.remainder_dtype(leaf.dtype):
+                raise ValueError(
+                    f"The parameter '{name_of(path)}' is {leaf.dtype}, but master_weights was "
+                    "initialized with another dtype. Cast the parameters before init, or use "
+                    "gradjax.adopt(fresh_state, saved_state)."
+                )
+            return formats.join(widen(leaf), remainder)
+
+        return {path: master(path, leaf) for path, leaf in narrow.items()}, state.inner_state
+
+    def rounded(
+        self, exact: Leaves, params: Tree, state: MasterWeightsState, inner_state: Tree
+    ) -> tuple[Leaves, MasterWeightsState]:
+        narrow = narrow_leaves(params)
+        pairs = {path: formats.split(x, narrow[path].dtype) for path, x in exact.items()}
+        remainders = with_leaves(state.remainders, {path: pair[1] for path, pair in pairs.items()})
+        weights = {path: pair[0] for path, pair in pairs.items()}
+        return weights, MasterWeightsState(remainders, inner_state)

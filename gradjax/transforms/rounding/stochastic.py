@@ -1,0 +1,163 @@
+"""Training 16-bit parameters by rounding each step at random, without bias."""
+
+import dataclasses
+import zlib
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+
+from gradjax.core import checks
+from gradjax.core.numerics import widen
+from gradjax.core.registry import declare
+from gradjax.core.sharding import collectives
+from gradjax.core.sharding.layout import Layout
+from gradjax.core.trees import Leaves, Path, Tree, gradients, name_of, with_leaves
+from gradjax.transforms.rounding import formats
+from gradjax.transforms.rounding.unprotected import endings
+from gradjax.transforms.rounding.wrapper import Rounding, facts_of_a_rounding, narrow_leaves
+from gradjax.transforms.wrapping import context
+
+# The multipliers of the hash "lowbias32" (Chris Wellons, 2018).
+_FIRST = np.uint32(0x7FEB352D)
+_SECOND = np.uint32(0x846CA68B)
+
+
+class StochasticRoundingState(NamedTuple):
+    """The state of `stochastic_rounding`.
+
+    Attributes:
+        rounding_steps: The steps so far. It wraps around, so that the noise never stands still.
+    """
+
+    rounding_steps: Array
+    inner_state: Tree
+
+
+declare(
+    StochasticRoundingState,
+    "the count of stochastic_rounding",
+    counts_updates=("rounding_steps",),
+    **facts_of_a_rounding("stochastic_rounding"),
+)
+
+
+def stochastic_rounding(
+    tx: optax.GradientTransformation, *, state_dtype: Any = None, seed: int = 0
+) -> optax.GradientTransformationExtraArgs:
+    """Trains 16-bit parameters with no further memory (Ozkara et al., 2025, arXiv 2502.20566).
+
+    A small step that is added to a bfloat16 weight is rounded away. This wrapper runs `tx` in
+    float32, and rounds each new weight up or down at random, such that its mean is exact. Wider
+    leaves pass through.
+
+    The noise is a hash of the seed, the step, the leaf's path and the element's index. Replicas
+    therefore round alike, and a resumed run is the same bit for bit.
+
+    `update` needs `params`. Its updates are float32, and `optax.apply_updates` turns them into the
+    intended 16-bit values. Nothing may change them afterwards, so schedules and weight decay go
+    inside. gradjax's own wrappers go outside.
+
+    Args:
+        tx: The whole optimizer, with any clipping. It sees float32 parameters and gradients.
+        state_dtype: With `jnp.bfloat16`, the arrays that `tx` keeps in the shape of a 16-bit
+            parameter are stored and rounded in the same way. AdamW then takes 6 bytes for each
+            parameter, the weight included.
+        seed: A whole number from 0 to 2**32 - 1.
+
+    Examples:
+        >>> tx = gradjax.stochastic_rounding(optax.sgd(0.001))
+        >>> weights = jnp.ones(100_000, jnp.bfloat16)
+        >>> updates, _ = tx.update(weights, tx.init(weights), weights)
+        >>> print(f"{optax.apply_updates(weights, updates).astype(jnp.float32).mean():.4f}")
+        0.9990
+    """
+    if state_dtype not in (None, jnp.bfloat16, jnp.float32, "bfloat16", "float32"):
+        raise ValueError(
+            f"state_dtype must be jnp.bfloat16, or None for float32, got {state_dtype!r}. No other "
+            "16-bit type has the range that squared gradients need."
+        )
+    fix = "Pass a number such as 0, and not a random key."
+    checks.require(
+        "seed",
+        seed,
+        lambda x: 0 <= x < 2**32 and x.is_integer(),
+        "a whole number from 0 to 2**32 - 1",
+        fix,
+    )
+    narrows_state = state_dtype is not None and jnp.dtype(state_dtype) == jnp.bfloat16
+    return _StochasticRounding(tx, Layout.of(None), narrows_state, seed).transformation()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _StochasticRounding(Rounding):
+    narrows_state: bool
+    seed: Any
+
+    def start(self, params: Tree) -> StochasticRoundingState:
+        inner_state = self.start_inner(params)
+        leaves = gradients(inner_state)
+        moments = self._moments(narrow_leaves(params), inner_state)
+        stored = {path: leaves[path].astype(jnp.bfloat16) for path in moments}
+        return StochasticRoundingState(jnp.zeros((), jnp.uint32), with_leaves(inner_state, stored))
+
+    def widened(self, narrow: Leaves, state: StochasticRoundingState) -> tuple[Leaves, Tree]:
+        leaves = gradients(state.inner_state) if self.narrows_state else {}
+        moments = {path: widen(leaves[path]) for path in self._moments(narrow, state.inner_state)}
+        weights = {path: widen(leaf) for path, leaf in narrow.items()}
+        return weights, with_leaves(state.inner_state, moments)
+
+    def rounded(
+        self, exact: Leaves, params: Tree, state: StochasticRoundingState, inner_state: Tree
+    ) -> tuple[Leaves, StochasticRoundingState]:
+        narrow = narrow_leaves(params)
+        axes = context.layout_for(self.layout).axes(params)
+        key = _hashed(_hashed(jnp.asarray(self.seed, jnp.uint32)) + state.rounding_steps)
+
+        def at_random(x: Array, dtype: Any, name: Path, parameter: Path) -> Array:
+            # The shards of one leaf must differ in their noise, and its replicas must not.
+            shard = collectives.index(axes[parameter]).astype(jnp.uint32)
+            own = _hashed(_hashed(key ^ np.uint32(zlib.crc32(name_of(name).encode()))) + shard)
+            return formats.at_random(widen(x), dtype, _noise(own, x.shape))
+
+        weights = {path: at_random(x, narrow[path].dtype, path, path) for path, x in exact.items()}
+        leaves = gradients(inner_state) if self.narrows_state else {}
+        moments = {
+            path: at_random(leaves[path], jnp.bfloat16, ("state", *path), owner).astype(
+                jnp.bfloat16
+            )
+            for path, owner in self._moments(narrow, inner_state).items()
+        }
+        inner_state = with_leaves(inner_state, moments)
+        return weights, StochasticRoundingState(state.rounding_steps + 1, inner_state)
+
+    def _moments(self, narrow: Leaves, inner_state: Tree) -> dict[Path, Path]:
+        """The arrays that are stored in bfloat16, each with the parameter whose shape it has."""
+        found = {}
+        for path, leaf in gradients(inner_state).items() if self.narrows_state else ():
+            owner = next((end for end in endings(path) if end in narrow), None)
+            # Where the parameters are one scalar, no path tells a moment from a hyperparameter.
+            if owner is not None and leaf.shape == narrow[owner].shape and (owner or leaf.ndim):
+                found[path] = owner
+        return found
+
+
+def _hashed(x: Array) -> Array:
+    x = (x ^ (x >> 16)) * _FIRST
+    x = (x ^ (x >> 15)) * _SECOND
+    return x ^ (x >> 16)
+
+
+def _noise(key: Array, shape: tuple[int, ...]) -> Array:
+    """Random bits for each element, of which the upper ones are the best.
+
+    This costs two multiplications a value, and `jax.random.bits` several times the whole update.
+    """
+    index = jnp.zeros(shape, jnp.uint32)
+    for axis, size in enumerate(shape):
+        index = index * np.uint32(size) + lax.broadcasted_iota(jnp.uint32, shape, axis)
+    x = (index + key) * _FIRST
+    # With the key in both rounds, the noise of one step is no shifted copy of another's.
+    return (x ^ (x >> 15) ^ _hashed(key)) * _SECOND

@@ -1,0 +1,106 @@
+"""What both wrappers for 16-bit parameters do: run the optimizer in float32, and round its step."""
+
+import abc
+import dataclasses
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from gradjax.core.numerics import divide, widen
+from gradjax.core.registry import Flow, Order, Rank
+from gradjax.core.states import Node, followers
+from gradjax.core.trees import Leaves, Tree, gradients, with_leaves
+from gradjax.transforms.rounding.unprotected import is_narrow
+from gradjax.transforms.wrapping import context
+from gradjax.transforms.wrapping.call import Call
+from gradjax.transforms.wrapping.parcels import with_parcels
+from gradjax.transforms.wrapping.wrapper import Wrapper, as_wide_as, run_optimizer, with_extra_args
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rounding(Wrapper):
+    """A wrapper whose updates lead from each 16-bit parameter exactly to its next value."""
+
+    @abc.abstractmethod
+    def widened(self, narrow: Leaves, state: Any) -> tuple[Leaves, Tree]:
+        """The 16-bit parameters and the state of `tx`, as `tx` is to see them."""
+
+    @abc.abstractmethod
+    def rounded(
+        self, exact: Leaves, params: Tree, state: Any, inner_state: Tree
+    ) -> tuple[Leaves, Any]:
+        """The next values of the 16-bit parameters, still in float32, and the new state."""
+
+    def start_inner(self, params: Tree) -> Tree:
+        """The state of `tx` for the parameters in float32."""
+        narrow = narrow_leaves(params)
+        return self.tx.init(with_leaves(params, {path: widen(x) for path, x in narrow.items()}))
+
+    def run(self, call: Call, state: Any) -> tuple[Tree, Any]:
+        """Takes the step, with all its casts, inside the branch of the wrappers further out."""
+        if call.params is None and gradients(call.grads):
+            raise ValueError(
+                "master_weights and stochastic_rounding need the parameters: call "
+                "tx.update(grads, state, params)."
+            )
+        return run_optimizer(functools.partial(self._step, call.multiplier), call, state)
+
+    def _step(
+        self, multiplier: Array | None, grads: Tree, state: Any, params: Tree, **extra_args: Any
+    ) -> tuple[Tree, Any]:
+        narrow = narrow_leaves(params)
+        before, inner_state = self.widened(narrow, state)
+        wide_params = with_leaves(params, before)
+        wide_grads = as_wide_as(wide_params, grads)
+        update = with_parcels(with_extra_args(self.tx).update, multiplier)
+        with context.widening(grads, wide_grads):
+            updates, inner_state = update(wide_grads, inner_state, wide_params, **extra_args)
+
+        steps = {path: step for path, step in gradients(updates).items() if path in narrow}
+        if multiplier is not None:
+            steps = {path: multiplier * step for path, step in steps.items()}
+        exact = {path: before[path] + widen(step) for path, step in steps.items()}
+        after, state = self.rounded(exact, params, state, inner_state)
+
+        def change(new: Array, old: Array) -> Array:
+            # An infinite parameter that stays as it is must not turn into NaN.
+            difference = jnp.where(new == old, 0.0, new - old)
+            # The multiplier is in it already, and `adaptive_batch` is yet to apply it.
+            return difference if multiplier is None else difference * divide(1.0, multiplier)
+
+        changes = {path: change(new, widen(narrow[path])) for path, new in after.items()}
+        return with_leaves(updates, changes), state
+
+
+def narrow_leaves(params: Tree) -> Leaves:
+    """The 16-bit parameters, by path."""
+    return {path: leaf for path, leaf in gradients(params).items() if is_narrow(leaf)}
+
+
+def facts_of_a_rounding(name: str) -> dict[str, Any]:
+    """What both wrappers declare."""
+
+    def warning(node: Node) -> str | None:
+        changers = [other for other in followers(node) if other.kind.flow is not Flow.PASSES]
+        around = [outer for outer in node.outer if not _leaves_updates_alone(outer)]
+        if not changers and not around:
+            return None
+        place = "/".join((changers or around)[0].place)
+        relation = "follows" if changers else "wraps"
+        return (
+            f"The transform whose state is at '{place}' {relation} {name}. It works on updates "
+            "that are already rounded, and any factor makes the weights freeze or move too far. "
+            "Put schedules, weight decay, inject_hyperparams and apply_if_finite inside: "
+            f"gradjax.{name}(optax.chain(...))."
+        )
+
+    order = Order(Rank.ROUNDING, name, may_wrap=tuple(Rank))
+    return {"inner": ("inner_state",), "order": order, "flow": Flow.WRAPS, "warning": warning}
+
+
+def _leaves_updates_alone(node: Node) -> bool:
+    is_container = node.is_a((optax.MaskedState, optax.PartitionState)) or node.kind.cls is None
+    return bool(node.rank) or is_container
