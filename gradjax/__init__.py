@@ -16,6 +16,7 @@ from gradjax.core.sharding.all_reduce import all_reduce
 from gradjax.core.stats import GradientStats
 from gradjax.reporting.diagnosis import explain, raise_if_diverged
 from gradjax.reporting.metrics import metrics
+from gradjax.reporting.numerics.check import check_numerics
 from gradjax.reporting.plots import plot_metrics
 from gradjax.reporting.table import gradient_table
 from gradjax.training.adoption.adopt import adopt
@@ -53,6 +54,7 @@ __all__ = [
     "adascale",
     "adopt",
     "all_reduce",
+    "check_numerics",
     "clip_by_global_norm",
     "clip_by_leaf_history",
     "clip_by_moe_norm",

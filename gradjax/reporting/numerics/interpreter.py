@@ -1,0 +1,226 @@
+"""Walks through a jaxpr and into its calls, loops, branches and maps, one operation at a time."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Literal
+from jax.sharding import PartitionSpec as P
+
+from gradjax.reporting.numerics import jaxprs
+from gradjax.reporting.numerics.execution import Devices, Operation, auto_mesh, held
+from gradjax.reporting.numerics.ledger import Ledger
+from gradjax.reporting.numerics.program import Program
+from gradjax.reporting.numerics.progress import Progress
+from gradjax.reporting.numerics.sites import Site, Source, source_of
+from gradjax.reporting.numerics.values import Value
+
+
+def replay(program: Program) -> tuple[Ledger, list[Value]]:
+    """Runs the program. Returns the record of the run, and its results."""
+    ledger = Ledger()
+    interpreter = _Interpreter(ledger, program)
+    try:
+        with jax.set_mesh(None), jax.debug_nans(False), jax.debug_infs(False):
+            with np.errstate(all="ignore"), jax.transfer_guard("allow"):
+                arguments = [
+                    ledger.constant(held(leaf.array), Site(owner="gradjax"))
+                    if leaf.is_in_guard
+                    else ledger.argument(held(leaf.array), leaf.path, leaf.is_parameter)
+                    for leaf in program.leaves
+                ]
+                return ledger, interpreter.run(program.jaxpr, arguments, Site())
+    finally:
+        interpreter.progress.erase()
+
+
+class _Interpreter:
+    """Each method takes a list of operands, and empties it so that dead arrays are freed."""
+
+    def __init__(self, ledger: Ledger, program: Program) -> None:
+        self.ledger = ledger
+        self.progress = Progress(program.started)
+        self._devices = program.devices
+        self._plans: dict[Any, tuple[list[Source], dict[Any, int]]] = {}
+        self._rules = {
+            "scan": self._scan,
+            "while": self._while,
+            "cond": self._cond,
+            "shard_map": self._shard_map,
+        }
+
+    def run(self, closed: Any, operands: list[Value], outer: Site) -> list[Value]:
+        """The results of a jaxpr."""
+        jaxpr, constants = jaxprs.opened(closed)
+        sources, last_uses = self._plan(jaxpr)
+        outer = outer.inside(closed)
+        known = dict(zip(jaxpr.invars, operands, strict=True))
+        operands.clear()
+        for variable, array in zip(jaxpr.constvars, constants, strict=True):
+            known[variable] = self._constant(array, variable, outer)
+
+        def read(atom: Any, site: Site) -> Value:
+            return (
+                self._constant(atom.val, atom, site) if isinstance(atom, Literal) else known[atom]
+            )
+
+        for place, (equation, source) in enumerate(zip(jaxpr.eqns, sources, strict=True)):
+            site = outer.of(source, place > 0 and source.call == sources[place - 1].call)
+            inputs = [read(atom, site) for atom in equation.invars]
+            for atom in equation.invars:
+                if not isinstance(atom, Literal) and last_uses[atom] == place:
+                    known.pop(atom, None)
+            results = zip(equation.outvars, self._equation(equation, inputs, site), strict=True)
+            known.update((variable, value) for variable, value in results if variable in last_uses)
+        return [read(atom, outer) for atom in jaxpr.outvars]
+
+    def _plan(self, jaxpr: Any) -> tuple[list[Source], dict[Any, int]]:
+        """The source of each equation, and the place of the last one that reads each variable."""
+        if jaxpr not in self._plans:
+            readers = [*(equation.invars for equation in jaxpr.eqns), jaxpr.outvars]
+            last_uses = {
+                atom: place
+                for place, atoms in enumerate(readers)
+                for atom in atoms
+                if not isinstance(atom, Literal)
+            }
+            if any(map(jaxprs.is_ref, last_uses)):
+                raise ValueError(
+                    "check_numerics cannot follow values through a jax.Ref. Check a function that "
+                    "takes and returns arrays, such as jax.value_and_grad(loss_fn)."
+                )
+            self._plans[jaxpr] = [source_of(equation) for equation in jaxpr.eqns], last_uses
+        return self._plans[jaxpr]
+
+    def _constant(self, array: Any, atom: Any, site: Site) -> Value:
+        array = held(array) if isinstance(array, Array) else np.asarray(array, atom.aval.dtype)
+        if site.devices.shape:
+            broadcast = np.broadcast_to if isinstance(array, np.ndarray) else jnp.broadcast_to
+            array = broadcast(array, site.devices.shape + array.shape)
+        return self.ledger.constant(array, site)
+
+    def _equation(self, equation: Any, operands: list[Value], site: Site) -> list[Value]:
+        name = equation.primitive.name
+        if name in self._rules and equation.params.get("length") != 0:
+            return self._rules[name](equation, operands, site)
+        if name in jaxprs.CALLS:
+            self.ledger.note_call(operands, site)
+            return self.run(jaxprs.bodies(equation)[0], operands, site)
+        if name in jaxprs.IDENTITIES:
+            return operands
+        if name in jaxprs.PRINTS:
+            return []
+        self.progress.advance(site.phase != "forward")
+        try:
+            return self.ledger.run(Operation.of(equation, site.devices), operands, site)
+        except Exception as error:
+            place = f" at {site.line[0]}:{site.line[1]}" if site.line else ""
+            error.add_note(f"check_numerics was running the operation {name}{place}.")
+            raise
+
+    def _step(
+        self, name: str, function: Callable[..., Any], operands: list[Value], site: Site
+    ) -> Value:
+        """Runs one of the interpreter's own operations."""
+        return self.ledger.run(Operation(name, function, (), site.devices), operands, site)[0]
+
+    def _scan(self, equation: Any, operands: list[Value], site: Site) -> list[Value]:
+        fixed, carried = jaxprs.scan_counts(equation)
+        constants = operands[:fixed]
+        carry = operands[fixed : fixed + carried]
+        stacks = operands[fixed + carried :]
+        operands.clear()
+        # The backward pass reverses a scan, so the index of a row is the same in both passes.
+        direction = -1 if equation.params["reverse"] else 1
+        columns: list[list[Value]] = [[] for _ in equation.outvars[carried:]]
+        for index in range(equation.params["length"])[::direction]:
+            position = Value(np.full(site.devices.shape, index, np.int32))
+            inputs = constants + carry
+            inputs += [self._step("row", _row, [stack, position], site) for stack in stacks]
+            carry.clear()
+            carry = self.run(equation.params["jaxpr"], inputs, site.in_iteration(index))
+            for column in reversed(columns):
+                column.append(carry.pop())
+        stacks.clear()
+        while columns:
+            carry.append(self._step("stack", _stack, columns.pop(0)[::direction], site))
+        return carry
+
+    def _while(self, equation: Any, operands: list[Value], site: Site) -> list[Value]:
+        params = equation.params
+        for_test = operands[: params["cond_nconsts"]]
+        for_body = operands[len(for_test) : len(for_test) + params["body_nconsts"]]
+        carry = operands[len(for_test) + len(for_body) :]
+        operands.clear()
+        for index in itertools.count():
+            here = site.in_iteration(index)
+            (goes_on,) = self.run(params["cond_jaxpr"], for_test + carry, here)
+            if not np.any(goes_on.array):
+                break
+            advanced = self.run(params["body_jaxpr"], for_body + carry, here)
+            carry = self._where(goes_on.array, advanced, carry, site)
+        return carry
+
+    def _cond(self, equation: Any, operands: list[Value], site: Site) -> list[Value]:
+        branches = equation.params["branches"]
+        chosen = np.clip(np.asarray(operands.pop(0).array), 0, len(branches) - 1)
+        first, *others = np.unique(chosen)
+        results = self.run(branches[first], list(operands) if others else operands, site)
+        for index in others:
+            own = self.run(branches[index], list(operands), site)
+            results = self._where(chosen == index, own, results, site)
+        return results
+
+    def _where(self, flags: Any, new: list[Value], old: list[Value], site: Site) -> list[Value]:
+        """Under `vmap` or `shard_map`, some members may take a branch that the others do not."""
+        if np.all(flags):
+            return new
+        pairs = zip(old, new, strict=True)
+        return [self._step("select_n", _select, [Value(flags), *pair], site) for pair in pairs]
+
+    def _shard_map(self, equation: Any, operands: list[Value], site: Site) -> list[Value]:
+        params = equation.params
+        outer = site.devices.levels
+        mesh = site.devices.mesh or auto_mesh(params["mesh"], self._devices)
+        devices = Devices(mesh, (*outer, jaxprs.manual_axes(equation)))
+        if any(spec.unreduced or spec.reduced for spec in params["in_specs"] + params["out_specs"]):
+            raise ValueError(
+                "check_numerics cannot replay a shard_map whose specs are reduced or unreduced. "
+                "Check the step with plain specs."
+            )
+
+        def cross(value: Value, spec: P, inwards: bool) -> Value:
+            specs = (P(*outer, *spec), P(*devices.levels))
+            function = _add_axis if inwards else _drop_axis
+            specs = specs if inwards else specs[::-1]
+            operation = Operation("shard", function, (len(outer),), devices, specs)
+            return self.ledger.run(operation, [value], site)[0]
+
+        inputs = [cross(operands.pop(0), spec, True) for spec in params["in_specs"]]
+        results = self.run(params["jaxpr"], inputs, dataclasses.replace(site, devices=devices))
+        return [cross(results.pop(0), spec, False) for spec in params["out_specs"]]
+
+
+def _row(stack: Array, index: Array) -> list[Array]:
+    return [lax.dynamic_index_in_dim(stack, index, keepdims=False)]
+
+
+def _stack(*rows: Array) -> list[Array]:
+    return [jnp.stack(rows)]
+
+
+def _select(flags: Array, old: Array, new: Array) -> list[Array]:
+    return [lax.select(lax.broadcast_in_dim(flags, new.shape, tuple(range(flags.ndim))), new, old)]
+
+
+def _add_axis(axis: int, array: Array) -> list[Array]:
+    return [jnp.expand_dims(array, axis)]
+
+
+def _drop_axis(axis: int, array: Array) -> list[Array]:
+    return [jnp.squeeze(array, axis)]

@@ -1,0 +1,216 @@
+"""Traces the user's function into a jaxpr of its arrays, and names its arguments and results."""
+
+import dataclasses
+import inspect
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import flax.errors
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from jax.sharding import NamedSharding
+from jax.tree_util import GetAttrKey, KeyPath, keystr
+
+from gradjax.core import checks
+from gradjax.core.loss_scale import LossScale
+from gradjax.core.states import find
+from gradjax.core.trees import name_of
+from gradjax.reporting.numerics import jaxprs
+from gradjax.reporting.numerics.execution import is_float
+from gradjax.training.train_state import TrainState
+from gradjax.transforms.guard_state import GuardState, SkipNonfiniteState
+
+_NAMES_OF_PARAMETERS = {"params", "parameters", "weights", "model", "variables"}
+_UNTRACEABLE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError, flax.errors.TraceContextError)
+
+
+class Leaf(NamedTuple):
+    """An array among the arguments."""
+
+    path: str
+    array: Any
+    is_parameter: bool
+    is_in_guard: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A traced call.
+
+    Attributes:
+        result_paths: The names of the first results of the jaxpr.
+        new_guards: The structure of the remaining results, which are the guards that it returns.
+        old_guards: The guards among the arguments.
+        loss_scale: The largest one that the replay uses, if there is one.
+        is_scale_restored: Whether that is the scale of an earlier call, which overflowed.
+        devices: Those for a mesh that names none.
+        started: The time at which the check began.
+    """
+
+    jaxpr: Any
+    leaves: list[Leaf]
+    result_paths: list[str]
+    new_guards: Any
+    old_guards: list[GuardState]
+    loss_scale: float | None
+    is_scale_restored: bool
+    devices: Any
+    started: float
+
+
+class _Flat:
+    """A tree that may hold NNX objects, as its arrays and a way to build a copy around others."""
+
+    def __init__(self, tree: Any) -> None:
+        items, self._structure = jax.tree.flatten_with_path(tree, is_leaf=_is_nnx)
+        self._items = [item for _, item in items]
+        # One split of all objects keeps the variables that they share.
+        objects = {place: item for place, item in enumerate(self._items) if _is_nnx(item)}
+        self._graph, state = nnx.split(objects)
+        variables, self._state_structure = jax.tree.flatten_with_path(state)
+        self._places = [place for place, (path, item) in enumerate(items) if _is_traced(path, item)]
+        self.arrays = [self._items[place] for place in self._places]
+        self.arrays += [array for _, array in variables]
+        self.paths = [_words(items[place][0]) for place in self._places]
+        self.paths += [_words(items[path[0].key][0] + path[1:]) for path, _ in variables]
+
+    def rebuilt(self, arrays: Sequence[Any]) -> tuple[Any, dict[int, Any]]:
+        """A copy of the tree around other arrays, and the NNX objects in that copy."""
+        state = jax.tree.unflatten(self._state_structure, arrays[len(self._places) :])
+        objects = nnx.merge(self._graph, state, copy=True)
+        new = {**dict(zip(self._places, arrays, strict=False)), **objects}
+        items = [new.get(place, item) for place, item in enumerate(self._items)]
+        return jax.tree.unflatten(self._structure, items), objects
+
+
+def trace(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
+    """Traces `fn` on copies of its arguments."""
+    started = time.monotonic()
+    names = _argument_names(fn, len(args))
+    flat = _Flat((args, kwargs))
+    paths = [(names[int(at)] if part == "0" else at, *rest) for part, at, *rest in flat.paths]
+    # Under jit even an array of zeros is a tracer.
+    _check_usable({"": jnp.zeros(()), **dict(zip(map(name_of, paths), flat.arrays, strict=True))})
+    earlier_scales = _scales_of_overflows((args, kwargs))
+    arrays = [jnp.asarray(earlier_scales.get(id(array), array)) for array in flat.arrays]
+    result_paths: list[str] = []
+
+    def of_arrays(*arrays: Array) -> tuple[list[Any], list[GuardState]]:
+        (own_args, own_kwargs), objects = flat.rebuilt(arrays)
+        result = fn(*own_args, **own_kwargs)
+        named = {**dict(zip(names, own_args, strict=True)), **own_kwargs}
+        changeable = {
+            name: jax.tree.map(lambda x: x if _is_nnx(x) else None, item, is_leaf=_is_nnx)
+            for name, item in named.items()
+        }
+        results = _Flat((result, changeable))
+        for part, *rest in results.paths:
+            result_paths.append(name_of(("result", *rest) if part == "0" else tuple(rest)))
+        return results.arrays, find((result, objects), GuardState)
+
+    try:
+        jaxpr, (_, new_guards) = jax.make_jaxpr(of_arrays, return_shape=True)(*arrays)
+    except _UNTRACEABLE as error:
+        raise ValueError(
+            f"check_numerics must trace fn, as jit does, and that failed with "
+            f"{type(error).__name__}. Pass only the part that could be jitted, without float(), "
+            "NumPy or `if` on arrays. Close over static arguments, and pass NNX objects as "
+            "arguments: check_numerics(lambda model, batch: fn(model, batch, config))."
+        ) from error
+    _check_usable({"that fn closes over": jaxprs.opened(jaxpr)[1]})
+
+    old_guards = find((args, kwargs), GuardState)
+    in_guards = set(map(id, jax.tree.leaves(old_guards)))
+    are_parameters = _parameters(paths, arrays)
+    leaves = [
+        Leaf(name_of(path), array, is_parameter, id(given) in in_guards)
+        for path, array, is_parameter, given in zip(
+            paths, arrays, are_parameters, flat.arrays, strict=True
+        )
+    ]
+    scales = [earlier_scales.get(id(x.scale), x.scale) for x in find((args, kwargs), LossScale)]
+    shardings = [x.sharding for x in arrays if isinstance(x.sharding, NamedSharding)]
+    return Program(
+        jaxpr=jaxpr,
+        leaves=leaves,
+        result_paths=result_paths,
+        new_guards=jax.tree.structure(new_guards),
+        old_guards=old_guards,
+        loss_scale=max((float(np.max(np.asarray(scale))) for scale in scales), default=None),
+        is_scale_restored=bool(earlier_scales),
+        devices=[*(shardings[0].mesh.devices.flat if shardings else ()), *jax.devices()],
+        started=started,
+    )
+
+
+def _is_nnx(node: Any) -> bool:
+    return isinstance(node, (nnx.Pytree, nnx.Variable))
+
+
+def _is_traced(path: KeyPath, item: Any) -> bool:
+    """Python's numbers stay as they are inside an argument, where Equinox keeps its settings."""
+    if isinstance(item, (float, complex)) and not isinstance(item, np.generic):
+        return len(path) <= 2 or not np.isfinite(item)
+    is_numpy = isinstance(item, (np.ndarray, np.generic)) and item.dtype.kind not in "OSUM"
+    return (is_numpy and item.dtype != jax.dtypes.float0) or isinstance(item, Array)
+
+
+def _words(path: KeyPath) -> tuple[str, ...]:
+    """The keys of a path, without the one that leads into a boxed variable."""
+    return tuple(keystr((key,), simple=True) for key in path if key != GetAttrKey("value"))
+
+
+def _argument_names(fn: Callable[..., Any], count: int) -> list[str]:
+    """The names that the signature gives the positional arguments, or else `args/0` and so on."""
+    try:
+        parameters = list(inspect.signature(fn).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return names[:count] + [f"args/{place}" for place in range(len(names), count)]
+
+
+def _check_usable(arrays: dict[str, Any]) -> None:
+    checks.on_host(
+        "check_numerics", arrays, "Call it outside jit, grad and vmap, and pass it the jitted step."
+    )
+    for name, tree in arrays.items():
+        for array in jax.tree.leaves(tree):
+            if isinstance(array, Array) and array.is_deleted():
+                raise ValueError(
+                    f"The array {name} was donated to an earlier call, and is gone. Pass the state "
+                    "that the step returned: the guard keeps it as it was before a bad step. A "
+                    "batch must be made again."
+                )
+            if isinstance(array, Array) and not array.is_fully_addressable:
+                raise ValueError(
+                    f"The array {name} is spread over several processes, and check_numerics runs "
+                    "in one. Save the state and the batch, and check the step in a single process."
+                )
+
+
+def _scales_of_overflows(arguments: Any) -> dict[int, Array]:
+    """By the identity of each loss scale whose guard has just overflowed, the scale of that call."""
+    earlier = {}
+    for holder in find(arguments, (TrainState, SkipNonfiniteState)):
+        guard = jax.device_get(holder.guard)
+        if holder.loss_scale is not None and np.any(guard.overflowed):
+            scale = holder.loss_scale.scale
+            restored = np.where(guard.overflowed, guard.last_overflow.overflow_scale, scale)
+            is_placed = isinstance(scale, Array) and scale.committed
+            earlier[id(scale)] = jax.device_put(restored, scale.sharding if is_placed else None)
+    return earlier
+
+
+def _parameters(paths: list[tuple[str, ...]], arrays: list[Array]) -> list[bool]:
+    """Which arrays are parameters or their moments. Without a telling name, the first argument's."""
+    named = [not _NAMES_OF_PARAMETERS.isdisjoint(path) for path in paths]
+    if not any(named):
+        named = [path[0] == paths[0][0] for path in paths]
+    forms = [(path[-1], array.shape) for path, array in zip(paths, arrays, strict=True)]
+    known = {form for form, is_named in zip(forms, named, strict=True) if is_named}
+    return [form in known and is_float(x.dtype) for form, x in zip(forms, arrays, strict=True)]

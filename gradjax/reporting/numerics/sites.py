@@ -1,0 +1,103 @@
+"""Where an operation stands: in the source, in the model, in loops and on devices."""
+
+import dataclasses
+import functools
+import os
+import sys
+import sysconfig
+from typing import Any, NamedTuple
+
+from gradjax.reporting.numerics import jaxprs
+from gradjax.reporting.numerics.execution import Devices
+from gradjax.reporting.numerics.jaxprs import Frame
+
+USER = "user"
+# The operations of these libraries are their own. Those of the others belong to their caller.
+_OWNERS = ("gradjax", "optax")
+_FRAMEWORKS = ("jax", "jaxlib", "flax", "equinox", "chex", "jaxtyping")
+
+
+class Source(NamedTuple):
+    """What one equation says about its place, without the equations around it."""
+
+    frames: tuple[Frame, ...]
+    owner: str | None
+    scopes: tuple[str, ...]
+    phase: str | None
+    call: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """The place of one run of an equation.
+
+    Attributes:
+        frames: The user's calls that lead here, innermost first.
+        owner: Who wrote the operation: `USER`, "gradjax" or "optax".
+        phase: "forward", "backward", or "recomputed" for what `remat` computes again.
+        is_in_jax: Whether it is part of one of JAX's own jitted functions, such as `jnp.std`.
+        follows_primal: Whether the equation before it came from the same call. An equation that
+            prepares a derivative during the forward pass does.
+    """
+
+    frames: tuple[Frame, ...] = ()
+    owner: str = USER
+    scopes: tuple[str, ...] = ()
+    phase: str = "forward"
+    iteration: tuple[int, ...] = ()
+    devices: Devices = dataclasses.field(default_factory=Devices)
+    is_in_jax: bool = False
+    call: int = 0
+    follows_primal: bool = False
+
+    @property
+    def line(self) -> tuple[str, int] | None:
+        """The user's file and line."""
+        return self.frames[0][:2] if self.frames else None
+
+    @property
+    def is_backward(self) -> bool:
+        """Whether this is the backward pass."""
+        return self.phase == "backward"
+
+    def of(self, source: Source, follows_primal: bool) -> "Site":
+        """The site of an equation in the jaxpr that runs here."""
+        # JAX caches its functions, so their equations may hold the lines of an earlier caller.
+        is_stale = self.is_in_jax and bool(self.frames)
+        return dataclasses.replace(
+            self,
+            frames=self.frames if is_stale else source.frames + self.frames,
+            owner=self.owner if is_stale else source.owner or self.owner,
+            scopes=self.scopes + source.scopes,
+            phase=source.phase or self.phase,
+            call=source.call,
+            follows_primal=follows_primal,
+        )
+
+    def inside(self, jaxpr: Any) -> "Site":
+        """The site at which a jaxpr runs that the equation here calls."""
+        is_in_jax = _author_of(jaxprs.file_of(jaxpr)) == "jax"
+        return dataclasses.replace(self, is_in_jax=is_in_jax)
+
+    def in_iteration(self, index: int) -> "Site":
+        """The site of one iteration of the loop here."""
+        return dataclasses.replace(self, iteration=(*self.iteration, index))
+
+
+def source_of(equation: Any) -> Source:
+    """Reads an equation's traceback and name stack."""
+    calls = [(_author_of(call[0].co_filename), call) for call in jaxprs.frames(equation)]
+    frames = tuple(jaxprs.frame_at(*call) for author, call in calls if author == USER)
+    owner = next((author for author, _ in calls if author in (USER, *_OWNERS)), None)
+    return Source(frames, owner, *jaxprs.name_stack(equation), jaxprs.call_of(equation))
+
+
+@functools.cache
+def _author_of(file: str) -> str:
+    """The library that a file belongs to, "python" for the standard one, or else `USER`."""
+    for name in (*_OWNERS, *_FRAMEWORKS):
+        for folder in getattr(sys.modules.get(name), "__path__", ()):
+            if file.startswith(folder + os.sep):
+                return name
+    is_standard = file.startswith((sysconfig.get_path("stdlib") + os.sep, "<frozen "))
+    return "python" if is_standard and "-packages" not in file else USER

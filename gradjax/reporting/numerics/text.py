@@ -1,0 +1,226 @@
+"""The report as a person reads it: what happened, the user's own line, and what to try."""
+
+import linecache
+import os
+import textwrap
+from collections.abc import Sequence
+
+import numpy as np
+
+from gradjax.reporting.numerics import advice
+from gradjax.reporting.numerics.peaks import Peak, share_of_limit
+from gradjax.reporting.numerics.sites import USER, Site
+from gradjax.reporting.numerics.values import Fault, Kind, Operand, limit_of
+from gradjax.reporting.numerics.verdict import Verdict
+
+_WIDTH = 100
+_MOST_LISTED = 3
+_MAY_NOT_REPEAT = (
+    "If the real step was not finite, the replay may differ from it. Pass the same batch and the "
+    "same random keys; the streams of an NNX model have moved on since. XLA also fuses operations, "
+    "and may then round or overflow differently."
+)
+
+
+def of(verdict: Verdict) -> str:
+    """The whole text."""
+    parts = [_recovered(fault, verdict) for fault in verdict.recovered[:_MOST_LISTED]]
+    parts.append(_origin(verdict.origin, verdict) if verdict.origin else _no_origin(verdict))
+    notes = []
+    if verdict.is_scale_restored:
+        notes.append(
+            f"The replay used the loss scale of the call that overflowed, {verdict.loss_scale:.10g}."
+        )
+    for name, site in verdict.kernels.items():
+        notes.append(f"The inside of {name} {_at(site)} is hidden, so it counts as one operation.")
+    parts += [_wrapped(*notes), _peaks(verdict.peaks)]
+    if verdict.origin is None:
+        parts.append(_wrapped(_MAY_NOT_REPEAT))
+    return "\n\n".join(part for part in parts if part)
+
+
+def _no_origin(verdict: Verdict) -> str:
+    if verdict.is_dropped:
+        return _wrapped(
+            "The guard dropped this call as an overflow, but the replay cannot tell why."
+        )
+    sentences = ["All results are finite."]
+    if verdict.meant:
+        sentences = [
+            "No fault reaches the results.",
+            f"What is not finite in {_listed(verdict.meant)} was written as a constant, or handed "
+            "through from an argument.",
+        ]
+    places = [_at(f.site) for f in verdict.discarded if f.site and not f.site.is_in_jax]
+    if places:
+        sentences.append(f"A NaN or an infinity is made {_listed(places)}, but is not used.")
+    return _wrapped(*sentences)
+
+
+def _recovered(fault: Fault, verdict: Verdict) -> str:
+    heading = _wrapped(
+        f"An overflow in {fault.operation} becomes finite again, as when a number is divided by "
+        "infinity. What is computed from it may be silently wrong."
+    )
+    remedy = _wrapped(f"Try: {advice.for_overflow(fault, verdict.loss_scale)}")
+    return "\n\n".join([heading, _details(fault), remedy])
+
+
+def _origin(fault: Fault, verdict: Verdict) -> str:
+    sentences = [_what_happened(fault, verdict)]
+    if verdict.came_back and fault.discarded_at:
+        sentences.append(
+            f"The where {_at(fault.discarded_at)} discards it, but the backward pass multiplies a "
+            "gradient of 0 with its derivative, which gives NaN."
+        )
+    if fault.owner not in (USER, None) and not fault.is_unsquarable:
+        sentences.append("The operation is inside a library function that this line calls.")
+    if fault.path is None and not (fault.site and fault.site.frames):
+        sentences.append("No line of yours leads to it, so the replay cannot name one.")
+    if verdict.reached:
+        sentences.append(f"It reaches {_listed(verdict.reached)}.")
+    if verdict.is_dropped or not verdict.reached:
+        sentences.append("gradjax rejects what it spoils.")
+    if fault.opaque:
+        sentences.append(
+            f"On its way it enters {fault.opaque}, which counts as one operation, so a second "
+            "fault in there cannot be ruled out."
+        )
+    details = _input_details(fault, verdict.use) if fault.path else _details(fault)
+    remedy = _wrapped(f"Try: {advice.for_origin(fault, verdict)}")
+    return "\n\n".join([_wrapped(*sentences), details, remedy])
+
+
+def _what_happened(fault: Fault, verdict: Verdict) -> str:
+    value = _number(fault.value)
+    if fault.path is not None:
+        return f"The argument {fault.path} holds {value}."
+    if fault.is_unsquarable:
+        leaves = verdict.largest_leaves
+        which = "is" if len(leaves) == 1 else "is among"
+        largest = f" The largest leaf {which} {_listed(leaves)}." if leaves else ""
+        return f"The gradients are finite, but too large for the guard to square.{largest}"
+    where = "in the backward pass" if verdict.backward else "in the forward pass"
+    where = where if fault.owner == USER or verdict.backward else "here"
+    if fault.kind == Kind.WRITTEN_NAN:
+        return "A NaN is written here as a constant, or held by an array that fn closes over."
+    if fault.cause == "overflow":
+        return f"The operation {fault.operation} overflows {fault.dtype} {where}."
+    if fault.uses_mask:
+        return f"The operation {fault.operation} turns a mask's infinity into {value} {where}."
+    return f"The operation {fault.operation} gives {value} for finite operands {where}."
+
+
+def _details(fault: Fault) -> str:
+    site = fault.site or Site()
+    rows = _source(site)
+    if fault.is_unsquarable:
+        return "\n".join([*rows, _row("norm", _number(fault.needed or np.inf))])
+    if fault.layer:
+        rows.append(_row("layer" if site.scopes else "after", fault.layer))
+    if site.iteration:
+        rows.append(_row("iteration", ", ".join(map(str, site.iteration)) + " (counted from 0)"))
+    rows += [_row("operand", _operand(operand)) for operand in fault.operands]
+    rows.append(_row("result", _elements(fault)))
+    if fault.needed is not None:
+        limit = _number(limit_of(fault.dtype))
+        rows.append(
+            _row("too large", f"{_number(fault.needed)}, and {fault.dtype} ends at {limit}")
+        )
+    return "\n".join(rows)
+
+
+def _input_details(fault: Fault, use: Fault | None) -> str:
+    rows = [_row("argument", _elements(fault))]
+    site = (use or fault).site
+    if site and site.frames:
+        rows += [_row("used at", ""), *_source(site)]
+    return "\n".join(rows)
+
+
+def _source(site: Site) -> list[str]:
+    """The user's line with the expression underlined, and the lines that call it."""
+    if not site.frames:
+        return []
+    frame, *callers = site.frames
+    rows = [f"  {_place(frame.file, frame.line)}"]
+    line = linecache.getline(frame.file, frame.line).rstrip()
+    if line:
+        rows.append(f"    {line.lstrip()}")
+    if line and frame.columns:
+        # Columns count bytes.
+        start, end = (len(line.encode()[:at].decode(errors="ignore")) for at in frame.columns)
+        indent = len(line) - len(line.lstrip())
+        rows.append("    " + " " * (start - indent) + "^" * (end - start))
+    places = dict.fromkeys(_place(c.file, c.line) for c in callers if c[:2] != frame[:2])
+    return rows + [_row("called at", place) for place in list(places)[:_MOST_LISTED]]
+
+
+def _operand(operand: Operand) -> str:
+    parts = [_type(operand.dtype, operand.shape)]
+    low, high = operand.extent or (None, None)
+    if low is not None and high is not None:
+        parts.append(_number(low) if low == high else f"from {_number(low)} to {_number(high)}")
+    if operand.element is not None and not operand.element == low == high:
+        parts.append(f"{_number(operand.element)} at the first bad element")
+    return ", ".join(parts)
+
+
+def _elements(fault: Fault) -> str:
+    device, index = fault.position()
+    shape = fault.shape[len(fault.shape) - len(index) :]
+    text = _type(fault.dtype, shape)
+    if index:
+        text += f", {fault.count} not finite, first at {list(index)}"
+    if device:
+        text += " on the device " + ", ".join(f"{axis}={at}" for axis, at in device.items())
+    return text
+
+
+def _peaks(peaks: Sequence[Peak]) -> str:
+    if not peaks:
+        return ""
+    rows = ["The lines that come nearest to the limit of their dtype:"]
+    for peak in peaks:
+        share = share_of_limit(peak)
+        percent = "overflow" if share > 1 else f"{share:.0%}" if share >= 0.01 else "<1%"
+        place = _place(peak.file, peak.line)
+        place += f", iteration {', '.join(map(str, peak.iteration))}" if peak.iteration else ""
+        place += ", backward" if peak.backward else ""
+        rows.append(f"  {_number(peak.largest):>9}  {peak.dtype!s:8} {percent:>8}  {place}")
+    return "\n".join(rows)
+
+
+def _row(title: str, text: str) -> str:
+    return f"  {title:11}{text}".rstrip()
+
+
+def _type(dtype: object, shape: tuple[int, ...]) -> str:
+    return f"{dtype}[{', '.join(map(str, shape))}]"
+
+
+def _number(value: float) -> str:
+    if np.isnan(value):
+        return "NaN"
+    return f"{value:.0f}" if 1000 <= abs(value) < 1e7 else f"{value:.3g}"
+
+
+def _place(file: str, line: int) -> str:
+    return f"{file.removeprefix(os.getcwd() + os.sep)}:{line}"
+
+
+def _at(site: Site) -> str:
+    return f"at {_place(*site.line)}" if site.line else "in a library"
+
+
+def _listed(names: Sequence[str]) -> str:
+    names = list(dict.fromkeys(names))
+    if len(names) > _MOST_LISTED:
+        names = [*names[: _MOST_LISTED - 1], f"{len(names) - _MOST_LISTED + 1} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def _wrapped(*sentences: str) -> str:
+    return textwrap.fill(
+        " ".join(sentences), _WIDTH, break_long_words=False, break_on_hyphens=False
+    )

@@ -1,0 +1,207 @@
+"""Decides which faults count, and which of them is the origin."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from gradjax.core.trees import decode_names
+from gradjax.reporting.numerics import jaxprs
+from gradjax.reporting.numerics.ledger import Ledger
+from gradjax.reporting.numerics.peaks import Peak
+from gradjax.reporting.numerics.program import Program
+from gradjax.reporting.numerics.sites import USER, Site
+from gradjax.reporting.numerics.values import Fault, Kind, Route, Value
+from gradjax.transforms.guard_state import GuardState
+
+_LEFT_GRADJAX = Route.BACKWARD | Route.PARAMETER
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    """What the replay has shown.
+
+    Attributes:
+        origin: The earliest fault that counts.
+        use: The fault of the operation that made trouble of it, if it is an argument's `-inf`.
+        backward: Whether it belongs to the backward pass.
+        came_back: Whether the forward pass discarded it, and the backward pass brought it back.
+        reached: The paths of the results that it spoils.
+        is_dropped: Whether a guard among the results dropped the call as an overflow.
+        recovered: The user's overflows before the origin that reach no result, one for each line.
+        discarded: The user's other faults that reach no result, one for each line.
+        meant: The paths of the results that hold a mask, a placeholder or an argument's NaN.
+        largest_leaves: Of gradients that are too large to square, the largest or its candidates.
+    """
+
+    origin: Fault | None
+    use: Fault | None
+    backward: bool
+    came_back: bool
+    reached: list[str]
+    is_dropped: bool
+    recovered: list[Fault]
+    discarded: list[Fault]
+    meant: list[str]
+    largest_leaves: list[str]
+    peaks: tuple[Peak, ...]
+    kernels: dict[str, Site]
+    loss_scale: float | None
+    is_scale_restored: bool
+
+
+def judge(program: Program, ledger: Ledger, results: Sequence[Value]) -> Verdict:
+    """Reads the record of a replay."""
+    count = len(program.result_paths)
+    guards = jax.tree.unflatten(program.new_guards, [np.asarray(x.array) for x in results[count:]])
+    dropping = [guard for guard in guards if _has_dropped(guard, program.old_guards)]
+    named = list(zip(program.result_paths, results, strict=False))
+
+    arrivals: list[tuple[Fault, Route, str | None]] = [
+        (fault, route, path)
+        for path, value in named
+        for fault, route in value.faults.items()
+        if _spoils(fault, route, value)
+    ]
+    arrivals += [(*item, None) for item in ledger.rejected.items() if _is_rejected(*item)]
+    if any(fault.is_unsquarable for fault, _, _ in arrivals):
+        # Of gradjax's own overflows only the last one counts, which is at the line of the update.
+        last = max((f for f, _, _ in arrivals if f.is_unsquarable), key=lambda f: f.number)
+        arrivals = [a for a in arrivals if a[0] is last or not _is_internal(a[0], a[1])]
+    if dropping and not arrivals:
+        arrivals = [(f, route, None) for f, route in ledger.rejected.items() if f.kind > Kind.MASK]
+
+    faults = list(ledger.faults.values())
+    roots = {fault: _root(fault, faults) for fault in {fault for fault, _, _ in arrivals}}
+    origin = min(roots.values(), key=_precedence, default=None)
+    own = [arrival for arrival in arrivals if roots[arrival[0]] is origin]
+    only_backward = bool(own) and all(route & Route.BACKWARD for _, route, _ in own)
+
+    blamed = {fault.site.line for fault in (*roots, *roots.values()) if fault.site}
+    end = origin.number if origin else len(faults)
+    harmless = [f for f in faults[:end] if f.owner == USER and f.kind >= Kind.LOG_OF_ZERO]
+    harmless = [fault for fault in harmless if fault.site and fault.site.line not in blamed]
+    recovered = _one_for_each_line([f for f in harmless if f.cause == "overflow"])
+    overflows = [fault for fault in faults if fault.cause == "overflow"]
+    is_unsquarable = origin is not None and origin.is_unsquarable
+    return Verdict(
+        origin=origin,
+        use=min((f for f, _, _ in own if f.argument), key=lambda f: f.number, default=None),
+        backward=origin is not None and _is_backward(origin, only_backward),
+        came_back=origin is not None and origin.discarded_at is not None and only_backward,
+        reached=[path for _, _, path in own if path is not None],
+        is_dropped=bool(dropping),
+        recovered=recovered,
+        discarded=_one_for_each_line([f for f in harmless if f.cause != "overflow"]),
+        meant=[path for path, value in named if value.faults],
+        largest_leaves=_largest_leaves(dropping, program, ledger) if is_unsquarable else [],
+        peaks=ledger.peaks.highest(overflows, first=recovered),
+        kernels=ledger.kernels,
+        loss_scale=program.loss_scale,
+        is_scale_restored=program.is_scale_restored,
+    )
+
+
+def _has_dropped(guard: GuardState, old_guards: Sequence[GuardState]) -> bool:
+    """A guard that is only handed through tells of an earlier call."""
+    is_old = any(
+        np.array_equal(guard.attempted_steps, old.attempted_steps)
+        and np.array_equal(guard.leaf_names, old.leaf_names)
+        for old in old_guards
+    )
+    return bool(np.any(guard.overflowed)) and not is_old
+
+
+def _is_internal(fault: Fault, route: Route) -> bool:
+    """Whether gradjax made the fault, and it has touched neither gradients nor parameters."""
+    return fault.owner == "gradjax" and not route & _LEFT_GRADJAX
+
+
+def _spoils(fault: Fault, route: Route, result: Value) -> bool:
+    """Whether a fault in a result counts, or is meant to be there."""
+    if fault.kind == Kind.MASK:
+        return False
+    if fault.kind == Kind.WRITTEN_NAN:
+        # JAX's own functions write a NaN to say that they have failed.
+        is_failure = fault.site is not None and fault.site.is_in_jax
+        return not _is_internal(fault, route) and (is_failure or bool(route & Route.COMPUTED))
+    if fault.kind == Kind.SPENT_MASK:
+        if _is_internal(fault, route):
+            return False
+        is_loss = fault.operation in jaxprs.SUMS or result.array.ndim == 0
+        elements = result.real()[result.all_labels() == fault.label]
+        return is_loss or fault.argument is not None or bool(np.isposinf(elements).any())
+    return fault.path is None or bool(route & Route.COMPUTED)
+
+
+def _is_rejected(fault: Fault, route: Route) -> bool:
+    """gradjax also tests its own statistics, and the old values of what it keeps."""
+    if fault.is_unsquarable:
+        return True
+    is_handed_on = not route & Route.COMPUTED and (fault.path or fault.kind == Kind.WRITTEN_NAN)
+    return fault.kind > Kind.MASK and not is_handed_on and not _is_internal(fault, route)
+
+
+def _precedence(fault: Fault) -> tuple[bool, int]:
+    """A written NaN exists from the start, so its place in time says little."""
+    return fault.kind == Kind.WRITTEN_NAN, fault.number
+
+
+def _root(fault: Fault, faults: Sequence[Fault]) -> Fault:
+    """The earlier fault of which this one is only the use, the repetition or the derivative."""
+    site = fault.site
+    if fault.argument is not None:
+        return fault.argument
+    if site is None or site.line is None or fault.path is not None:
+        return fault
+    is_derivative = (site.is_backward and fault.cause == "invalid") or _prepares_derivative(fault)
+    for earlier in reversed(faults[: fault.number]):
+        other = earlier.site
+        if other is None or other.phase != "forward" or earlier.kind < Kind.LOG_OF_ZERO:
+            continue
+        if (other.line, other.scopes, other.iteration) != (site.line, site.scopes, site.iteration):
+            continue
+        is_alike = np.array_equal(earlier.elements, fault.elements)
+        is_repeated = site.phase == "recomputed" and earlier.operation == fault.operation
+        is_trap = is_derivative and earlier.discarded_at is not None and earlier.path is None
+        if (is_repeated and is_alike) or (is_trap and _overlap(earlier, fault)):
+            return earlier
+    return fault
+
+
+def _overlap(earlier: Fault, later: Fault) -> bool:
+    """Whether two faults may concern the same elements. A derivative may have another shape."""
+    return earlier.shape != later.shape or bool((earlier.elements & later.elements).any())
+
+
+def _prepares_derivative(fault: Fault) -> bool:
+    """JAX computes factors of the backward pass, such as `0.5 / sqrt(x)`, in the forward pass."""
+    return fault.site is not None and fault.site.follows_primal and not fault.is_used_forward
+
+
+def _is_backward(fault: Fault, only_backward: bool) -> bool:
+    if fault.site is None or fault.path is not None:
+        return False
+    return fault.site.is_backward or (only_backward and _prepares_derivative(fault))
+
+
+def _one_for_each_line(faults: Sequence[Fault]) -> list[Fault]:
+    first: dict[object, Fault] = {}
+    for fault in faults:
+        first.setdefault(fault.site and fault.site.line, fault)
+    return list(first.values())
+
+
+def _largest_leaves(dropping: Sequence[GuardState], program: Program, ledger: Ledger) -> list[str]:
+    """The guard hands all leaves to one call. If none fits, the guard's own flags must do."""
+    for guard in dropping or program.old_guards:
+        text = np.asarray(guard.leaf_names)
+        names = decode_names(text.reshape(-1, text.shape[-1])[0])
+        for sizes in reversed(ledger.huge_calls):
+            if len(sizes) == len(names):
+                return [names[int(np.argmax(sizes))]]
+        if dropping:
+            flags = np.reshape(guard.last_overflow.overflow_leaves, (-1, len(names))).any(axis=0)
+            return [name for name, flag in zip(names, flags, strict=True) if flag]
+    return []
