@@ -111,7 +111,7 @@ def test_the_where_trap(function, value, operation, remat):
         return jnp.where(x > 0, unsafe, 0).sum()
 
     x = planted(POSITIVE, (3, 1), value)
-    assert "but is not used" in text_of(healthy(loss_fn, x))
+    assert "but reaches no result" in text_of(healthy(loss_fn, x))
     report = found(jax.value_and_grad(remat(loss_fn)), x, backward=False, operation=operation)
     assert "second where" in text_of(report)
 
@@ -254,6 +254,33 @@ def test_a_function_that_writes_nan_for_a_nan_passes_the_blame_on():
     def fn(x):
         logs = jnp.log(x)  # here
         return jnp.median(logs)
+
+    found(fn, X, operation="log")
+
+
+def test_operations_on_a_whole_array():
+    def scatter(x):
+        return jnp.zeros(2, x.dtype).at[np.array([1, 0, 1])].add(x)  # here
+
+    def factorize(x):
+        return jax.lax.linalg.cholesky(x)  # here
+
+    found(scatter, np.full(3, 4e4, np.float16), cause="overflow", index=(1,))
+    report = found(factorize, -np.eye(2, dtype=np.float32), cause="invalid")
+    assert "cannot look into cholesky" in text_of(report)
+
+
+def test_a_large_factor_on_zeros_and_ones_is_no_mask():
+    def fn(x):
+        return -3 * (x * 3e4)  # here
+
+    found(fn, np.eye(4, dtype=np.float16), cause="overflow")
+
+
+def test_a_fault_is_followed_through_its_bits():
+    def fn(x):
+        bits = lax.bitcast_convert_type(jnp.log(x), jnp.uint32)  # here
+        return lax.bitcast_convert_type(bits >> 16 << 16, jnp.float32)
 
     found(fn, X, operation="log")
 

@@ -112,6 +112,25 @@ def test_a_cached_function_of_jax_is_reported_at_the_line_that_calls_it_now():
     found(jax.grad(fn, (0, 1)), X, ONES, backward=True)
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda f, x: lax.map(f, x),
+        lambda f, x: lax.fori_loop(0, 2, lambda _, x: f(x), x),
+        lambda f, x: jax.pmap(f)(x),
+        lambda f, x: jax.jit(jax.vmap(f))(x),
+        lambda f, x: jax.jit(jax.jacrev(f))(x[0]),
+        lambda f, x: jax.jit(jax.checkpoint(f))(x),
+    ],
+    ids=["map", "fori_loop", "pmap", "vmap", "jacrev", "remat"],
+)
+def test_the_line_inside_a_function_that_jax_wraps(call):
+    def root(x):
+        return jnp.sqrt(x)  # here
+
+    found(lambda x: call(root, x), X, operation="sqrt")
+
+
 def test_a_kernel_counts_as_one_operation_and_nothing_is_printed(capsys):
     def fn(x):
         jax.debug.print("printed")

@@ -84,7 +84,12 @@ def test_gradients_that_are_too_large_to_square():
         assert "too large for the guard to square. The largest leaf is b." in text_of(report)
 
 
-def test_a_donating_step_with_every_wrapper():
+@pytest.mark.parametrize(
+    "gathering",
+    [lambda tx: gradjax.accumulate(tx, 1), lambda tx: gradjax.adaptive_batch(tx, max_every=4)],
+    ids=["accumulate", "adaptive_batch"],
+)
+def test_a_donating_step_with_every_wrapper(gathering):
     def loss_fn(params, batch):
         scores = jnp.where(np.tri(4, dtype=bool)[:2], batch["x"] @ params["a"], -jnp.inf)
         logs = jnp.log(batch["x"] + 9)  # here
@@ -100,7 +105,7 @@ def test_a_donating_step_with_every_wrapper():
         return state, gradjax.metrics(state)
 
     chain = optax.chain(gradjax.track_noise_scale(), gradjax.clip_by_zscore(), optax.adam(0.1))
-    tx = gradjax.accumulate(gradjax.track_layers(gradjax.skip_spikes(chain)), 1)
+    tx = gathering(gradjax.track_layers(gradjax.skip_spikes(chain)))
     state = jax.device_put(state_of(tx, loss_scale=gradjax.dynamic_loss_scale()))
     before = jax.tree.map(np.array, state)
     batch = {"x": X, "weight": np.ones(4, np.float32)}
@@ -113,6 +118,16 @@ def test_a_donating_step_with_every_wrapper():
     x[3, 1] = np.nan
     found(train_step, state, {**batch, "x": x}, cause="input", path="batch/x", index=(3, 1))
     identical(state, before)
+
+
+def test_a_negative_weight_is_a_fault_although_gradjax_writes_its_nan():
+    def train_step(state, x):
+        grad_fn = gradjax.value_and_grad(lambda w, x: (w * x).mean(), weight_fn=jnp.sum)
+        _, grads, _ = grad_fn(state.params, x, state=state)  # here
+        return state.apply_gradients(grads=grads)
+
+    report = found(train_step, state_of(optax.sgd(0.1), ONES), -ONES, cause="invalid")
+    assert "must not be negative" in text_of(report)
 
 
 def test_the_state_after_a_nan_is_not_blamed_for_it():

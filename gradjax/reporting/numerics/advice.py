@@ -30,7 +30,11 @@ _DIVISION = (
     "The divisor is 0, as for an empty mask or a zero vector. Divide by jnp.maximum(divisor, "
     "epsilon), with an epsilon that the dtype can hold."
 )
+_MATRIX = "The matrix is singular or not positive definite. Add a small multiple of the identity."
 _BY_OPERATION = {
+    "cholesky": _MATRIX,
+    "custom_linear_solve": _MATRIX,
+    "triangular_solve": _MATRIX,
     "log": _LOG,
     "log1p": _LOG,
     "sqrt": _ROOT,
@@ -58,8 +62,17 @@ def for_origin(fault: Fault, verdict: Verdict) -> str:
         )
     if fault.cause == "overflow":
         return for_overflow(fault, verdict.loss_scale)
+    if fault.uses_mask and fault.operation in ("dot_general", "conv_general_dilated"):
+        return (
+            "An infinite constant, or an array with one that fn closes over, enters a product. "
+            "Pass such an array as an argument to have it named, and apply a mask after the product."
+        )
     if fault.kind == Kind.SPENT_MASK:
         return _MASKED_LABEL
+    if fault.kind == Kind.WRITTEN_NAN and fault.site and fault.site.is_in_jax:
+        return "Check that it gets enough elements: a variance, for one, needs more than ddof."
+    if fault.kind == Kind.WRITTEN_NAN and fault.owner not in (USER, None):
+        return "Check what this line passes. A weight from weight_fn must not be negative."
     if fault.kind == Kind.WRITTEN_NAN:
         return (
             "Replace the constant, or leave its elements out with jnp.where before they are used."

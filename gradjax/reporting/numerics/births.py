@@ -1,62 +1,108 @@
-"""Describes a fault at the moment that an operation makes it."""
+"""Tells what sort of fault an operation has made, and describes it while its arrays exist."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from gradjax.reporting.numerics import jaxprs
+from gradjax.reporting.numerics import blame, jaxprs, masks
 from gradjax.reporting.numerics.execution import Operation, aligned
-from gradjax.reporting.numerics.values import Fault, Operand, Value, as_real
+from gradjax.reporting.numerics.sites import Site
+from gradjax.reporting.numerics.values import Fault, Kind, Operand, Value, as_real, limit_of
 
 # These are infinite at a pole if the operand at this place is 0. Otherwise they have overflowed.
 _POLES = {"div": 1, "integer_pow": 0, "pow": 0}
+# From this norm on, the sum of squares is not finite in float32.
+_TOO_LARGE_TO_SQUARE = 2.0**64
 
 
-def overflows(operation: Operation, operands: Sequence[Value], result: Value) -> np.ndarray:
+class Event(NamedTuple):
+    """An operation, and one of its results that is not finite, with its place among them."""
+
+    operation: Operation
+    operands: Sequence[Value]
+    result: Value
+    place: int
+    site: Site
+
+
+def overflows(event: Event) -> np.ndarray:
     """Where a result of finite operands would be finite in exact arithmetic."""
-    if operation.name not in _POLES:
-        return np.full(result.array.shape, operation.name in jaxprs.TOTAL)
-    elements, base = aligned([result.real(), operands[_POLES[operation.name]].real()])
+    name = event.operation.name
+    if name not in _POLES:
+        return np.full(event.result.array.shape, name in jaxprs.TOTAL)
+    elements, base = aligned([event.result.real(), event.operands[_POLES[name]].real()])
     return np.isinf(elements) & (base != 0)
 
 
-def describe(
-    fault: Fault, operation: Operation, operands: Sequence[Value], result: Value, born: np.ndarray
-) -> None:
-    """Records what the report will say, since the arrays themselves are not kept."""
-    fault.operation = operation.name
-    fault.mark(result.array, born)
-    scopes = fault.site.scopes if fault.site else ()
-    fault.layer = "/".join(scopes) or (result.parameter[1] if result.parameter else None)
+def multiplies_by_infinity(event: Event) -> bool:
+    """Whether data is multiplied by an infinite constant, which no mask needs."""
+    constants = [operand for operand in event.operands if operand.is_constant]
+    return event.operation.name == "mul" and len(constants) == 1 and bool(constants[0].faults)
+
+
+def spends(event: Event, mask: Fault) -> np.ndarray | bool:
+    """Where a mask's infinity is treated as a number: it is summed up, or made positive."""
+    operation, operands, result, _, _ = event
+    if result.is_constant:
+        return False
+    is_scalar = result.array.ndim == len(operation.devices.shape)
+    is_summed = operation.name in jaxprs.SUMS or (is_scalar and operation.name in jaxprs.ADDITIONS)
+    is_data = mask.path is not None and operation.name not in masks.APPLY
+    if mask.kind == Kind.MASK and (is_summed or is_data):
+        return True
+    for operand in operands:
+        if mask in operand.faults and (operand.real()[operand.holds(mask)] > 0).any():
+            return False
+    return np.isposinf(result.real())
+
+
+def unsquarable_norm(event: Event) -> float | None:
+    """The norm that a `where` of gradjax's makes infinite because it is too large to square."""
+    for operand in event.operands:
+        # The largest float32 itself is one of gradjax's placeholders.
+        is_too_large = _TOO_LARGE_TO_SQUARE <= operand.largest < limit_of(np.float32)
+        if is_too_large or any(fault.cause == "overflow" for fault in operand.faults):
+            return operand.largest
+    return None
+
+
+def describe(fault: Fault, event: Event, elements: np.ndarray) -> None:
+    """Records what the report will say of a new fault in some elements of the result."""
+    operation, operands, result, _, site = event
+    fault.operation = "square" if fault.is_unsquarable else operation.name
+    fault.opaque = operation.name if blame.is_opaque(operation) else None
+    fault.layer = "/".join(site.scopes) or (result.parameter[1] if result.parameter else None)
+    fault.mark(result.array, elements)
     numbers = [x for x in operands if isinstance(getattr(x.array, "dtype", None), np.dtype)]
-    fault.operands = tuple(_summary(operation, x, result, fault.first) for x in numbers)
-    if fault.cause == "overflow" and not any(x.is_all_bad for x in operands):
-        fault.needed = _needed(operation, operands, result, born)
+    fault.operands = tuple(_summary(event, operand, fault.first) for operand in numbers)
+    if fault.cause == "overflow" and not (fault.is_unsquarable or fault.uses_mask):
+        fault.needed = _needed(event, elements)
 
 
-def _summary(operation: Operation, operand: Value, result: Value, first: int) -> Operand:
+def _summary(event: Event, operand: Value, first: int) -> Operand:
     elements = operand.real()
     finite = elements[np.isfinite(elements)] if operand.faults else elements
     extent = (float(finite.min()), float(finite.max())) if finite.size else None
     element = None
-    if operation.name in jaxprs.ELEMENTWISE:
-        element = float(aligned([elements, np.asarray(result.array)])[0].flat[first])
-    shape = elements.shape[len(operation.devices.shape) :]
+    if event.operation.name in jaxprs.ELEMENTWISE:
+        element = float(aligned([elements, np.asarray(event.result.array)])[0].flat[first])
+    shape = elements.shape[len(event.operation.devices.shape) :]
     return Operand(operand.array.dtype, shape, extent, element)
 
 
-def _needed(
-    operation: Operation, operands: Sequence[Value], result: Value, born: np.ndarray
-) -> float | None:
+def _needed(event: Event, elements: np.ndarray) -> float | None:
     """The largest magnitude that did not fit, from a second run in a wider dtype."""
-    dtype = result.array.dtype
-    is_half = dtype.itemsize < 4 and dtype != jax.numpy.bfloat16
-    has_float64 = jax.default_backend() != "tpu"
-    is_real = not any(np.iscomplexobj(operand.array) for operand in (*operands, result))
-    if not is_real or not (is_half or has_float64):
+    operation, operands, result, place, _ = event
+    fits_float32 = result.array.dtype.itemsize < 4 and result.array.dtype != jnp.bfloat16
+    lacks_dtype = not fits_float32 and jax.default_backend() == "tpu"
+    is_complex = any(np.iscomplexobj(value.array) for value in (*operands, result))
+    # The jaxpr by which a scatter adds is typed, and so cannot be widened.
+    if lacks_dtype or is_complex or operation.name.startswith("scatter"):
         return None
-    wide = np.dtype(np.float32 if is_half else np.float64)
-    arrays = [np.asarray(operand.array) for operand in operands]
-    needed = float(np.abs(as_real(operation.widened(arrays, wide))[born]).max())
+    dtype = np.dtype(np.float32 if fits_float32 else np.float64)
+    wide = operation.widened([np.asarray(operand.array) for operand in operands], dtype)[place]
+    needed = float(np.abs(as_real(wide)[elements]).max())
     return needed if np.isfinite(needed) else None

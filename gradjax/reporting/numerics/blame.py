@@ -4,7 +4,7 @@ Blame goes by elements. Otherwise a mask of `-inf`, or a NaN that is about to be
 get the blame for whatever goes wrong elsewhere in the same array.
 """
 
-import dataclasses
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,6 +15,8 @@ from gradjax.reporting.numerics.values import Fault, Value
 
 # The interpreter's own steps take a row for a scan, and split or join the arrays of a shard_map.
 MOVES = jaxprs.MOVES | {"row", "shard"}
+# These are no arithmetic.
+HAND_ON = MOVES | jaxprs.CASTS
 
 
 def is_opaque(operation: Operation) -> bool:
@@ -23,13 +25,13 @@ def is_opaque(operation: Operation) -> bool:
     return not any(operation.name in names for names in known)
 
 
-def sole_fault(operation: Operation, operands: Sequence[Value]) -> Fault | None:
-    """The fault behind all bad elements of the result, if that is plain without looking at them."""
+def has_one_source(operation: Operation, operands: Sequence[Value]) -> bool:
+    """Whether it is plain, without a look at them, that one fault is behind all bad elements."""
     faults = {fault for operand in operands for fault in operand.faults}
     if len(faults) != 1 or operation.name == "gather":
-        return None
+        return False
     only_hands_on = operation.name in MOVES or operation.name in jaxprs.EXTREMES
-    return faults.pop() if only_hands_on or any(x.is_all_bad for x in operands) else None
+    return only_hands_on or any(operand.is_all_bad for operand in operands)
 
 
 def inherited(
@@ -49,7 +51,7 @@ def inherited(
     elif operation.name in jaxprs.SUMS:
         labels = _sum(operation, operands, result, place, ranked)
     else:
-        labels = np.float32(ranked[0].label)
+        labels = np.full((), ranked[0].label, np.float32)
     return np.where(result.bad(), labels, np.float32(0))
 
 
@@ -62,7 +64,7 @@ def _run_on_labels(operation: Operation, operands: Sequence[Value], place: int) 
 def _elementwise(operation: Operation, operands: Sequence[Value], result: Value) -> np.ndarray:
     """A NaN comes from a NaN if there is one, and an extreme from an operand that equals it."""
     spoiled = [operand for operand in operands if operand.faults]
-    outcome, *labels = aligned([np.asarray(result.array), *(x.all_labels() for x in spoiled)])
+    labels = aligned([np.asarray(result.array), *(x.all_labels() for x in spoiled)])[1:]
     if len(spoiled) == 1:
         return labels[0]
     outcome, *elements = aligned([result.real(), *(operand.real() for operand in spoiled)])
@@ -72,8 +74,8 @@ def _elementwise(operation: Operation, operands: Sequence[Value], result: Value)
     for own_labels, own_elements in zip(labels, elements, strict=True):
         of_nans.append(own_labels * np.isnan(own_elements))
         of_others.append(own_labels * (own_elements == outcome) if is_extreme else own_labels)
-    best_nan = np.maximum.reduce(of_nans)
-    return np.where(best_nan > 0, best_nan, np.maximum.reduce(of_others))
+    best_nan = functools.reduce(np.maximum, of_nans)
+    return np.where(best_nan > 0, best_nan, functools.reduce(np.maximum, of_others))
 
 
 def _extreme(operation: Operation, operand: Value, result: Value) -> np.ndarray:
@@ -95,7 +97,7 @@ def _sum(
     unexplained = result.bad()
     for fault in ranked:
         arrays = [_traces_of(fault, x) if x.is_float else x.array for x in operands]
-        reached = unexplained & dataclasses.replace(result, array=operation(arrays)[place]).bad()
+        reached = unexplained & Value(operation(arrays)[place]).bad()
         labels = np.where(reached, np.float32(fault.label), labels)
         unexplained = unexplained & ~reached
         if not unexplained.any():
@@ -106,5 +108,5 @@ def _sum(
 def _traces_of(fault: Fault, operand: Value) -> np.ndarray:
     traces = np.zeros(operand.array.shape, operand.array.dtype)
     if fault in operand.faults:
-        traces[operand.all_labels() == fault.label] = np.nan
+        traces[operand.holds(fault)] = np.nan
     return traces

@@ -82,13 +82,13 @@ class Operation:
                 return [self._in_chunks(aligned(arrays))]
         return [held(result) for result in _compiled(self)(*arrays)]
 
-    def widened(self, arrays: Sequence[Any], dtype: Any) -> Any:
-        """The first result of the primitive, with all floats in a wider dtype."""
+    def widened(self, arrays: Sequence[Any], dtype: Any) -> list[Any]:
+        """The results of the primitive, with all floats in a wider dtype."""
         typed = ("new_dtype", "preferred_element_type", "out_dtype")
         params = tuple((key, dtype if key in typed else value) for key, value in self.settings[1])
         wide = dataclasses.replace(self, settings=(self.settings[0], params))
         with jax.enable_x64(True):
-            return wide([x.astype(dtype) if is_float(x.dtype) else x for x in arrays])[0]
+            return wide([x.astype(dtype) if is_float(x.dtype) else x for x in arrays])
 
     def _in_numpy(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
         function = _IN_NUMPY[self.name]

@@ -1,5 +1,6 @@
 """Walks through a jaxpr and into its calls, loops, branches and maps, one operation at a time."""
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable
@@ -25,18 +26,22 @@ def replay(program: Program) -> tuple[Ledger, list[Value]]:
     """Runs the program. Returns the record of the run, and its results."""
     ledger = Ledger()
     interpreter = _Interpreter(ledger, program)
-    try:
-        with jax.set_mesh(None), jax.debug_nans(False), jax.debug_infs(False):
-            with np.errstate(all="ignore"), jax.transfer_guard("allow"):
-                arguments = [
-                    ledger.constant(held(leaf.array), Site(owner="gradjax"))
-                    if leaf.is_in_guard
-                    else ledger.argument(held(leaf.array), leaf.path, leaf.is_parameter)
-                    for leaf in program.leaves
-                ]
-                return ledger, interpreter.run(program.jaxpr, arguments, Site())
-    finally:
-        interpreter.progress.erase()
+    with (
+        contextlib.closing(interpreter.progress),
+        jax.set_mesh(None),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.transfer_guard("allow"),
+        np.errstate(all="ignore"),
+    ):
+        # After an overflow the guard holds the norm of that call, which is no fault of this one.
+        arguments = [
+            ledger.constant(held(leaf.array), Site(owner="gradjax"))
+            if leaf.is_in_guard
+            else ledger.argument(held(leaf.array), leaf.path, leaf.is_parameter)
+            for leaf in program.leaves
+        ]
+        return ledger, interpreter.run(program.jaxpr, arguments, Site())
 
 
 class _Interpreter:
@@ -58,7 +63,6 @@ class _Interpreter:
         """The results of a jaxpr."""
         jaxpr, constants = jaxprs.opened(closed)
         sources, last_uses = self._plan(jaxpr)
-        outer = outer.inside(closed)
         known = dict(zip(jaxpr.invars, operands, strict=True))
         operands.clear()
         for variable, array in zip(jaxpr.constvars, constants, strict=True):
@@ -107,10 +111,10 @@ class _Interpreter:
     def _equation(self, equation: Any, operands: list[Value], site: Site) -> list[Value]:
         name = equation.primitive.name
         if name in self._rules and equation.params.get("length") != 0:
-            return self._rules[name](equation, operands, site)
+            return self._rules[name](equation, operands, site.inside(equation))
         if name in jaxprs.CALLS:
             self.ledger.note_call(operands, site)
-            return self.run(jaxprs.bodies(equation)[0], operands, site)
+            return self.run(jaxprs.bodies(equation)[0], operands, site.inside(equation))
         if name in jaxprs.IDENTITIES:
             return operands
         if name in jaxprs.PRINTS:

@@ -35,7 +35,9 @@ MOVES = _names(
 )
 CASTS = _names("convert_element_type reduce_precision")
 # Each element of the result is the largest or the smallest of some elements.
-EXTREMES = _names("clamp cummax cummin max min reduce_max reduce_min")
+EXTREMES = _names(
+    "clamp cummax cummin max min reduce_max reduce_min reduce_window_max reduce_window_min"
+)
 # Each element of the result is a sum, which any term that is not finite spoils.
 SUMS = _names(
     "conv_general_dilated cumsum dot_general psum psum_invariant ragged_dot_general reduce_scatter "

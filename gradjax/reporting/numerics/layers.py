@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from gradjax.reporting.numerics import blame, jaxprs
+from gradjax.reporting.numerics import blame
 from gradjax.reporting.numerics.execution import Operation
 from gradjax.reporting.numerics.sites import Site
 from gradjax.reporting.numerics.values import Value
 
 # What a gather takes from an embedding is an activation.
-_KEEP_A_PARAMETER = (blame.MOVES | jaxprs.CASTS) - {"gather"}
+_KEEP_A_PARAMETER = blame.HAND_ON - {"gather"}
 
 
 class Layers:

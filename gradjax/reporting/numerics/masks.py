@@ -11,9 +11,10 @@ from gradjax.reporting.numerics import blame, jaxprs
 from gradjax.reporting.numerics.execution import Operation, aligned
 from gradjax.reporting.numerics.values import Value, limit_of
 
-# BERT masks with -1e4, which is the smallest constant in common use.
-_SMALLEST = 1e4 * (1 - 2**-8)
-_KEEP_THE_SIZE = blame.MOVES | jaxprs.CASTS | jaxprs.EXTREMES | jaxprs.ADDITIONS | {"neg"}
+# The smallest constant in common use is 1e4, which bfloat16 rounds to this.
+_SMALLEST = 9984
+# These are the operations by which a mask is applied.
+APPLY = blame.HAND_ON | jaxprs.EXTREMES | jaxprs.ADDITIONS
 
 
 def given(value: Value) -> float:
@@ -32,7 +33,7 @@ def after(operation: Operation, operands: Sequence[Value]) -> float:
     sizes = [operand.mask for operand in floats if not operand.is_constant]
     if operation.name in blame.MOVES and len(floats) > 1:
         sizes += [x.largest for x in floats if x.is_constant and _is_mask_constant(x)]
-    if operation.name in _KEEP_THE_SIZE:
+    if operation.name in APPLY or operation.name == "neg":
         return min(filter(None, sizes), default=0.0)
     constants = [operand for operand in floats if operand.is_constant]
     if operation.name not in ("mul", "div") or len(constants) != 1 or len(floats) != 2:
@@ -41,24 +42,28 @@ def after(operation: Operation, operands: Sequence[Value]) -> float:
     (other,) = (operand for operand in floats if not operand.is_constant)
     if operation.name == "div":
         return other.mask / factor if other is floats[0] and factor else 0.0
-    if _SMALLEST <= factor < np.inf and other.largest == 1:
+    if _is_mask_constant(constants[0]) and other.largest == 1:
         magnitudes = np.abs(other.real())
         return factor if set(np.unique(magnitudes)) == {0, 1} else 0.0
     return other.mask * factor
 
 
 def overflowed(operation: Operation, operands: Sequence[Value], result: Value) -> np.ndarray:
-    """The elements of a result that are infinite only because a mask's constant did not fit."""
+    """The elements of a result that are infinite only because of a written constant."""
     elements = result.real()
+    if operation.name == "gather":
+        return np.isinf(elements)  # This is its fill_value.
     if operation.name in jaxprs.CASTS and operands[0].is_constant:
         is_scalar = elements.ndim == len(operation.devices.shape)
         return np.isneginf(elements) | is_scalar
     if not result.mask or operation.name not in jaxprs.ELEMENTWISE:
         return np.zeros(elements.shape, bool)
-    held = aligned([elements, *(np.abs(x.real()) >= x.mask / 2 for x in operands if x.mask)])[1:]
-    if not held:
-        return np.isneginf(elements)
-    return np.isneginf(elements) & np.logical_or.reduce(held)
+    is_masked = np.zeros(elements.shape, bool)
+    for place, operand in enumerate(operands):
+        if operand.mask:
+            sign = 1 if (operation.name, place) == ("sub", 1) else -1
+            is_masked |= aligned([elements, sign * operand.real() >= operand.mask / 2])[1]
+    return np.isneginf(elements) & is_masked
 
 
 def largest_unmasked(value: Value) -> float:
@@ -73,8 +78,9 @@ def largest_unmasked(value: Value) -> float:
 
 
 def _is_mask_constant(value: Value) -> bool:
-    """A positive constant, which masks a minimum, must be larger to be told from a factor."""
+    """A positive constant, which is subtracted, must be 1e4 or huge to be told from a factor."""
     if not _SMALLEST <= value.largest < np.inf:
         return False
     is_negative = np.asarray(value.array).flat[0].real < 0
-    return is_negative or value.largest >= min(1e9, limit_of(value.array.dtype))
+    is_usual = value.largest <= 1e4 or value.largest >= min(1e9, limit_of(value.array.dtype))
+    return is_negative or is_usual

@@ -194,8 +194,9 @@ def _check_usable(arrays: dict[str, Any]) -> None:
 
 
 def _scales_of_overflows(arguments: Any) -> dict[int, Array]:
-    """By the identity of each loss scale whose guard has just overflowed, the scale of that call."""
+    """The scales of calls that have just overflowed, by the identity of the present scales."""
     earlier = {}
+    holder: Any
     for holder in find(arguments, (TrainState, SkipNonfiniteState)):
         guard = jax.device_get(holder.guard)
         if holder.loss_scale is not None and np.any(guard.overflowed):
@@ -207,7 +208,7 @@ def _scales_of_overflows(arguments: Any) -> dict[int, Array]:
 
 
 def _parameters(paths: list[tuple[str, ...]], arrays: list[Array]) -> list[bool]:
-    """Which arrays are parameters or their moments. Without a telling name, the first argument's."""
+    """Which arrays are parameters or moments. If no name tells, the first argument's are."""
     named = [not _NAMES_OF_PARAMETERS.isdisjoint(path) for path in paths]
     if not any(named):
         named = [path[0] == paths[0][0] for path in paths]

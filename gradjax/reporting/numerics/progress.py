@@ -28,7 +28,7 @@ class Progress:
         self._width = max(self._width, len(text))
         print(f"\r{text:{self._width}}", end="", file=sys.stderr, flush=True)
 
-    def erase(self) -> None:
+    def close(self) -> None:
         """Leaves the terminal as it was."""
         if self._width:
             print(f"\r{'':{self._width}}\r", end="", file=sys.stderr, flush=True)

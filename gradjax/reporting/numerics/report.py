@@ -59,7 +59,7 @@ class NumericsReport:
 
 def of(verdict: Verdict) -> NumericsReport:
     """The report of a verdict. It holds no arrays."""
-    origin = verdict.origin and _origin(verdict.origin, verdict.backward)
+    origin = _origin(verdict.origin, verdict.backward) if verdict.origin else None
     return NumericsReport(origin, list(verdict.peaks), text.of(verdict))
 
 

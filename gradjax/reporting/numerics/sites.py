@@ -74,9 +74,16 @@ class Site:
             follows_primal=follows_primal,
         )
 
-    def inside(self, jaxpr: Any) -> "Site":
-        """The site at which a jaxpr runs that the equation here calls."""
-        is_in_jax = _author_of(jaxprs.file_of(jaxpr)) == "jax"
+    def inside(self, equation: Any) -> "Site":
+        """The site for the jaxprs of the equation here.
+
+        The body of a loop or a map may be a function of JAX's that only wraps the user's.
+        """
+        name = equation.primitive.name
+        if name == "jit":
+            is_in_jax = _author_of(jaxprs.file_of(equation.params["jaxpr"])) == "jax"
+        else:
+            is_in_jax = self.is_in_jax and name.startswith("custom_")
         return dataclasses.replace(self, is_in_jax=is_in_jax)
 
     def in_iteration(self, index: int) -> "Site":

@@ -15,6 +15,7 @@ from gradjax.reporting.numerics.verdict import Verdict
 
 _WIDTH = 100
 _MOST_LISTED = 3
+_IGNORE_LARGE_VALUES = ("tanh", "logistic", "erf", "select_n")
 _MAY_NOT_REPEAT = (
     "If the real step was not finite, the replay may differ from it. Pass the same batch and the "
     "same random keys; the streams of an NNX model have moved on since. XLA also fuses operations, "
@@ -29,7 +30,7 @@ def of(verdict: Verdict) -> str:
     notes = []
     if verdict.is_scale_restored:
         notes.append(
-            f"The replay used the loss scale of the call that overflowed, {verdict.loss_scale:.10g}."
+            f"This used the loss scale of the call that overflowed, {verdict.loss_scale:.10g}."
         )
     for name, site in verdict.kernels.items():
         notes.append(f"The inside of {name} {_at(site)} is hidden, so it counts as one operation.")
@@ -48,20 +49,22 @@ def _no_origin(verdict: Verdict) -> str:
     if verdict.meant:
         sentences = [
             "No fault reaches the results.",
-            f"What is not finite in {_listed(verdict.meant)} was written as a constant, or handed "
-            "through from an argument.",
+            f"What is not finite in {_listed(verdict.meant)} is a mask or a placeholder, or was "
+            "handed through from an argument.",
         ]
     places = [_at(f.site) for f in verdict.discarded if f.site and not f.site.is_in_jax]
     if places:
-        sentences.append(f"A NaN or an infinity is made {_listed(places)}, but is not used.")
+        sentences.append(f"A NaN or an infinity is made {_listed(places)}, but reaches no result.")
     return _wrapped(*sentences)
 
 
 def _recovered(fault: Fault, verdict: Verdict) -> str:
-    heading = _wrapped(
-        f"An overflow in {fault.operation} becomes finite again, as when a number is divided by "
-        "infinity. What is computed from it may be silently wrong."
-    )
+    outcome = f"becomes finite again in {fault.absorbed_by}. What follows may be silently wrong."
+    if fault.absorbed_by is None:
+        outcome = "reaches no result, but a loss or a metric that is not returned may hold it."
+    elif fault.absorbed_by in _IGNORE_LARGE_VALUES:
+        outcome = f"becomes finite again in {fault.absorbed_by}, where its size may not matter."
+    heading = _wrapped(f"An overflow in {fault.operation} {outcome}")
     remedy = _wrapped(f"Try: {advice.for_overflow(fault, verdict.loss_scale)}")
     return "\n\n".join([heading, _details(fault), remedy])
 
@@ -74,14 +77,19 @@ def _origin(fault: Fault, verdict: Verdict) -> str:
             "gradient of 0 with its derivative, which gives NaN."
         )
     if fault.owner not in (USER, None) and not fault.is_unsquarable:
-        sentences.append("The operation is inside a library function that this line calls.")
+        library = "optax" if fault.owner == "optax" else "gradjax or the optimizer that it runs"
+        sentences.append(f"It is inside {library}, which this line calls.")
     if fault.path is None and not (fault.site and fault.site.frames):
         sentences.append("No line of yours leads to it, so the replay cannot name one.")
     if verdict.reached:
         sentences.append(f"It reaches {_listed(verdict.reached)}.")
     if verdict.is_dropped or not verdict.reached:
-        sentences.append("gradjax rejects what it spoils.")
-    if fault.opaque:
+        sentences.append("gradjax rejects the outcome as not finite.")
+    if fault.opaque and fault.opaque == fault.operation:
+        sentences.append(
+            f"The replay cannot look into {fault.opaque}, which is one operation to it."
+        )
+    elif fault.opaque:
         sentences.append(
             f"On its way it enters {fault.opaque}, which counts as one operation, so a second "
             "fault in there cannot be ruled out."
@@ -102,12 +110,16 @@ def _what_happened(fault: Fault, verdict: Verdict) -> str:
         return f"The gradients are finite, but too large for the guard to square.{largest}"
     where = "in the backward pass" if verdict.backward else "in the forward pass"
     where = where if fault.owner == USER or verdict.backward else "here"
+    if fault.kind == Kind.WRITTEN_NAN and fault.site and fault.site.is_in_jax:
+        return "A function of JAX's gives NaN here, to say that it has no result for its operands."
+    if fault.kind == Kind.WRITTEN_NAN and fault.owner not in (USER, None):
+        return "A NaN is written as a constant, to say that something is not valid."
     if fault.kind == Kind.WRITTEN_NAN:
         return "A NaN is written here as a constant, or held by an array that fn closes over."
     if fault.cause == "overflow":
         return f"The operation {fault.operation} overflows {fault.dtype} {where}."
     if fault.uses_mask:
-        return f"The operation {fault.operation} turns a mask's infinity into {value} {where}."
+        return f"The operation {fault.operation} turns a written infinity into {value} {where}."
     return f"The operation {fault.operation} gives {value} for finite operands {where}."
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -81,6 +81,7 @@ class Fault:
         is_unsquarable: Whether it stands for finite gradients that the guard cannot square.
         is_used_forward: Whether the forward pass went on with it.
         discarded_at: A `where` in the forward pass that removed it.
+        absorbed_by: The first operation that made finite numbers of all of it.
         opaque: An operation that it went through, whose elements cannot be told apart.
     """
 
@@ -105,6 +106,7 @@ class Fault:
     is_unsquarable: bool = False
     is_used_forward: bool = False
     discarded_at: Site | None = None
+    absorbed_by: str | None = None
     opaque: str | None = None
 
     @property
@@ -118,6 +120,10 @@ class Fault:
     def owner(self) -> str | None:
         """Who wrote the operation or the constant."""
         return self.site.owner if self.site and self.path is None else None
+
+    def is_internal(self, route: Route) -> bool:
+        """Whether gradjax made it, and it has touched neither gradients nor parameters."""
+        return self.owner == "gradjax" and not route & (Route.BACKWARD | Route.PARAMETER)
 
     def position(self) -> tuple[dict[str, int], tuple[int, ...]]:
         """The device of its first element, by mesh axis, and the index on that device."""
@@ -150,6 +156,9 @@ class Fault:
             self.operands = tuple(operand._replace(element=None) for operand in self.operands)
 
 
+Routes: TypeAlias = dict[Fault, Route]
+
+
 @dataclasses.dataclass(eq=False)
 class Value:
     """An array, and what the ledger knows of it.
@@ -167,10 +176,10 @@ class Value:
     """
 
     array: Any
-    faults: dict[Fault, Route] = dataclasses.field(default_factory=dict)
+    faults: Routes = dataclasses.field(default_factory=dict)
     labels: np.ndarray | None = None
     is_all_bad: bool = False
-    tested: dict[Fault, Route] = dataclasses.field(default_factory=dict)
+    tested: Routes = dataclasses.field(default_factory=dict)
     is_constant: bool = False
     mask: float = 0.0
     parameter: tuple[int, str] | None = None
@@ -194,6 +203,10 @@ class Value:
     def bad(self) -> np.ndarray:
         """Which elements are not finite."""
         return ~np.isfinite(np.asarray(self.array))
+
+    def holds(self, fault: Fault) -> np.ndarray:
+        """Which elements the fault is behind."""
+        return self.all_labels() == fault.label
 
     def all_labels(self) -> np.ndarray:
         """`labels`, for any number of faults."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -12,10 +13,16 @@ from gradjax.reporting.numerics.ledger import Ledger
 from gradjax.reporting.numerics.peaks import Peak
 from gradjax.reporting.numerics.program import Program
 from gradjax.reporting.numerics.sites import USER, Site
-from gradjax.reporting.numerics.values import Fault, Kind, Route, Value
+from gradjax.reporting.numerics.values import Fault, Kind, Route, Routes, Value
 from gradjax.transforms.guard_state import GuardState
 
-_LEFT_GRADJAX = Route.BACKWARD | Route.PARAMETER
+
+class _Arrival(NamedTuple):
+    """A fault that counts, with the path of the result that holds it. A rejected one has none."""
+
+    fault: Fault
+    route: Route
+    path: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,26 +63,13 @@ def judge(program: Program, ledger: Ledger, results: Sequence[Value]) -> Verdict
     count = len(program.result_paths)
     guards = jax.tree.unflatten(program.new_guards, [np.asarray(x.array) for x in results[count:]])
     dropping = [guard for guard in guards if _has_dropped(guard, program.old_guards)]
-    named = list(zip(program.result_paths, results, strict=False))
-
-    arrivals: list[tuple[Fault, Route, str | None]] = [
-        (fault, route, path)
-        for path, value in named
-        for fault, route in value.faults.items()
-        if _spoils(fault, route, value)
-    ]
-    arrivals += [(*item, None) for item in ledger.rejected.items() if _is_rejected(*item)]
-    if any(fault.is_unsquarable for fault, _, _ in arrivals):
-        # Of gradjax's own overflows only the last one counts, which is at the line of the update.
-        last = max((f for f, _, _ in arrivals if f.is_unsquarable), key=lambda f: f.number)
-        arrivals = [a for a in arrivals if a[0] is last or not _is_internal(a[0], a[1])]
-    if dropping and not arrivals:
-        arrivals = [(f, route, None) for f, route in ledger.rejected.items() if f.kind > Kind.MASK]
+    named = list(zip(program.result_paths, results[:count], strict=True))
+    arrivals = _arrivals(named, ledger.rejected, bool(dropping))
 
     faults = list(ledger.faults.values())
     roots = {fault: _root(fault, faults) for fault in {fault for fault, _, _ in arrivals}}
     origin = min(roots.values(), key=_precedence, default=None)
-    own = [arrival for arrival in arrivals if roots[arrival[0]] is origin]
+    own = [arrival for arrival in arrivals if roots[arrival.fault] is origin]
     only_backward = bool(own) and all(route & Route.BACKWARD for _, route, _ in own)
 
     blamed = {fault.site.line for fault in (*roots, *roots.values()) if fault.site}
@@ -103,6 +97,27 @@ def judge(program: Program, ledger: Ledger, results: Sequence[Value]) -> Verdict
     )
 
 
+def _arrivals(
+    results: Sequence[tuple[str, Value]], rejected: Routes, is_dropped: bool
+) -> list[_Arrival]:
+    """The faults that spoil a result, or that gradjax rejects."""
+    arrivals = [
+        _Arrival(fault, route, path)
+        for path, value in results
+        for fault, route in value.faults.items()
+        if _spoils(fault, route, value)
+    ]
+    arrivals += [_Arrival(*item) for item in rejected.items() if _is_rejected(*item)]
+    unsquarable = [arrival.fault for arrival in arrivals if arrival.fault.is_unsquarable]
+    if unsquarable:
+        # Of gradjax's own overflows only the last one counts, which is at the line of the update.
+        last = max(unsquarable, key=lambda fault: fault.number)
+        return [a for a in arrivals if a.fault is last or not a.fault.is_internal(a.route)]
+    if is_dropped and not arrivals:
+        return [_Arrival(fault, rejected[fault]) for fault in rejected if fault.kind > Kind.MASK]
+    return arrivals
+
+
 def _has_dropped(guard: GuardState, old_guards: Sequence[GuardState]) -> bool:
     """A guard that is only handed through tells of an earlier call."""
     is_old = any(
@@ -113,11 +128,6 @@ def _has_dropped(guard: GuardState, old_guards: Sequence[GuardState]) -> bool:
     return bool(np.any(guard.overflowed)) and not is_old
 
 
-def _is_internal(fault: Fault, route: Route) -> bool:
-    """Whether gradjax made the fault, and it has touched neither gradients nor parameters."""
-    return fault.owner == "gradjax" and not route & _LEFT_GRADJAX
-
-
 def _spoils(fault: Fault, route: Route, result: Value) -> bool:
     """Whether a fault in a result counts, or is meant to be there."""
     if fault.kind == Kind.MASK:
@@ -125,22 +135,22 @@ def _spoils(fault: Fault, route: Route, result: Value) -> bool:
     if fault.kind == Kind.WRITTEN_NAN:
         # JAX's own functions write a NaN to say that they have failed.
         is_failure = fault.site is not None and fault.site.is_in_jax
-        return not _is_internal(fault, route) and (is_failure or bool(route & Route.COMPUTED))
+        return not fault.is_internal(route) and (is_failure or bool(route & Route.COMPUTED))
     if fault.kind == Kind.SPENT_MASK:
-        if _is_internal(fault, route):
+        if fault.is_internal(route):
             return False
         is_loss = fault.operation in jaxprs.SUMS or result.array.ndim == 0
-        elements = result.real()[result.all_labels() == fault.label]
+        elements = result.real()[result.holds(fault)]
         return is_loss or fault.argument is not None or bool(np.isposinf(elements).any())
     return fault.path is None or bool(route & Route.COMPUTED)
 
 
 def _is_rejected(fault: Fault, route: Route) -> bool:
-    """gradjax also tests its own statistics, and the old values of what it keeps."""
+    """Whether a tested fault counts. gradjax also tests its own statistics, and old values."""
     if fault.is_unsquarable:
         return True
     is_handed_on = not route & Route.COMPUTED and (fault.path or fault.kind == Kind.WRITTEN_NAN)
-    return fault.kind > Kind.MASK and not is_handed_on and not _is_internal(fault, route)
+    return fault.kind > Kind.MASK and not is_handed_on and not fault.is_internal(route)
 
 
 def _precedence(fault: Fault) -> tuple[bool, int]:
@@ -202,6 +212,6 @@ def _largest_leaves(dropping: Sequence[GuardState], program: Program, ledger: Le
             if len(sizes) == len(names):
                 return [names[int(np.argmax(sizes))]]
         if dropping:
-            flags = np.reshape(guard.last_overflow.overflow_leaves, (-1, len(names))).any(axis=0)
-            return [name for name, flag in zip(names, flags, strict=True) if flag]
+            flags = np.reshape(guard.last_overflow.overflow_leaves, (-1, len(names)))
+            return [names[place] for place in np.flatnonzero(flags.any(axis=0))]
     return []
