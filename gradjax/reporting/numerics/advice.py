@@ -65,7 +65,7 @@ def for_origin(fault: Fault, verdict: Verdict) -> str:
     if fault.uses_mask and fault.operation in ("dot_general", "conv_general_dilated"):
         return (
             "An infinite constant, or an array with one that fn closes over, enters a product. "
-            "Pass such an array as an argument to have it named, and apply a mask after the product."
+            "Pass such an array as an argument to have it named. Apply a mask after the product."
         )
     if fault.kind == Kind.SPENT_MASK:
         return _MASKED_LABEL

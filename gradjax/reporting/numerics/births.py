@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradjax.reporting.numerics import blame, jaxprs, masks
-from gradjax.reporting.numerics.execution import Operation, aligned
+from gradjax.reporting.numerics.execution import Operation
+from gradjax.reporting.numerics.in_numpy import aligned
 from gradjax.reporting.numerics.sites import Site
 from gradjax.reporting.numerics.values import Fault, Kind, Operand, Value, as_real, limit_of
 
@@ -34,7 +35,8 @@ def overflows(event: Event) -> np.ndarray:
     if name not in _POLES:
         return np.full(event.result.array.shape, name in jaxprs.TOTAL)
     elements, base = aligned([event.result.real(), event.operands[_POLES[name]].real()])
-    return np.isinf(elements) & (base != 0)
+    # XLA reads a subnormal float32 as 0.
+    return np.isinf(elements) & (np.abs(base) >= np.finfo(base.dtype).tiny)
 
 
 def multiplies_by_infinity(event: Event) -> bool:

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradjax.reporting.numerics import jaxprs
-from gradjax.reporting.numerics.execution import Operation, aligned
+from gradjax.reporting.numerics.execution import Operation
+from gradjax.reporting.numerics.in_numpy import aligned
 from gradjax.reporting.numerics.values import Fault, Value
 
 # The interpreter's own steps take a row for a scan, and split or join the arrays of a shard_map.

@@ -1,8 +1,8 @@
 """Runs one operation.
 
 Compiling an operation takes far longer than running it, and a step has hundreds of different ones.
-So on a CPU the arrays are NumPy's: NumPy moves their elements, and an elementwise operation is
-compiled once for all shapes. On an accelerator the arrays stay on their devices.
+So on a CPU the arrays are NumPy's: NumPy moves, sums and multiplies them, and an elementwise
+operation is compiled once for all shapes. On an accelerator the arrays stay on their devices.
 """
 
 import dataclasses
@@ -17,7 +17,8 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from gradjax.reporting.numerics import jaxprs
+from gradjax.reporting.numerics import in_numpy, jaxprs
+from gradjax.reporting.numerics.in_numpy import aligned
 
 _CHUNK = 2**16
 # Each program runs only a few times, so a short compilation matters more than fast code.
@@ -76,8 +77,14 @@ class Operation:
     def __call__(self, arrays: Sequence[Any]) -> list[Any]:
         """The results."""
         if is_on_cpu() and all(isinstance(array, np.ndarray) for array in arrays):
-            if self.name in _IN_NUMPY and self.specs is None:
-                return [self._in_numpy(arrays)]
+            if rule := in_numpy.rule(self.name, arrays):
+                return [self._in_numpy(rule, arrays)]
+            if self.name == "dot_general" and in_numpy.accumulates_in_float32(self.params, arrays):
+                dtype = self.params["preferred_element_type"] or arrays[0].dtype
+                wide = [_cast(array, np.float32) for array in arrays]
+                return [_cast(self._in_numpy(in_numpy.dot, wide), dtype)]
+            if ufunc := in_numpy.ufunc(self.name, self.params, arrays):
+                return [np.asarray(ufunc(*aligned(arrays)))]
             if self.name in jaxprs.ELEMENTWISE and arrays[0].size and arrays[-1].size:
                 return [self._in_chunks(aligned(arrays))]
         return [held(result) for result in _compiled(self)(*arrays)]
@@ -90,8 +97,7 @@ class Operation:
         with jax.enable_x64(True):
             return wide([x.astype(dtype) if is_float(x.dtype) else x for x in arrays])
 
-    def _in_numpy(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
-        function = _IN_NUMPY[self.name]
+    def _in_numpy(self, function: Callable[..., Any], arrays: Sequence[np.ndarray]) -> np.ndarray:
         shape = self.devices.shape
         if not shape:
             return np.asarray(function(self.params, *arrays))
@@ -102,13 +108,13 @@ class Operation:
         function = _compiled(dataclasses.replace(self, devices=Devices()))
         flat = [array.reshape(-1) for array in arrays]
         size = flat[0].size
-        result = np.empty(0)
-        for start in range(0, size, _CHUNK):
-            (part,) = function(*(_padded(array[start : start + _CHUNK]) for array in flat))
-            if start == 0:
-                result = np.empty(size, part.dtype)
-            result[start : start + _CHUNK] = np.asarray(part)[: size - start]
-        return result.reshape(arrays[0].shape)
+        # All chunks are started before the first is read, so that they overlap.
+        parts = [
+            function(*(_padded(array[start : start + _CHUNK]) for array in flat))[0]
+            for start in range(0, size, _CHUNK)
+        ]
+        parts[-1] = np.asarray(parts[-1])[: (size - 1) % _CHUNK + 1]
+        return np.concatenate(parts).reshape(arrays[0].shape)
 
 
 def is_on_cpu() -> bool:
@@ -139,12 +145,6 @@ def auto_mesh(mesh: Any, devices: Any = None) -> Mesh:
         devices = mesh.devices
     grid = np.ravel(devices)[: mesh.size].reshape(mesh.axis_sizes)
     return Mesh(grid, mesh.axis_names, (AxisType.Auto,) * grid.ndim)
-
-
-def aligned(arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-    """The operands of an elementwise operation in one shape. A scalar has only the leading axes."""
-    rank = max(array.ndim for array in arrays)
-    return np.broadcast_arrays(*(x.reshape(x.shape + (1,) * (rank - x.ndim)) for x in arrays))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -178,39 +178,12 @@ def _padded(part: np.ndarray) -> np.ndarray:
     return chunk
 
 
-def _broadcast(params: dict[str, Any], array: np.ndarray) -> np.ndarray:
-    sizes = dict(zip(params["broadcast_dimensions"], array.shape, strict=True))
-    shape = params["shape"]
-    return np.broadcast_to(array.reshape([sizes.get(axis, 1) for axis in range(len(shape))]), shape)
+def _cast(array: np.ndarray, dtype: Any) -> np.ndarray:
+    """`astype`, which NumPy is slow at for large arrays of 16-bit floats."""
+    if array.dtype == dtype or array.size < _CHUNK:
+        return array.astype(dtype, copy=False)
+    return Operation("convert_element_type", _as_type, (np.dtype(dtype),), Devices())([array])[0]
 
 
-def _reshape(params: dict[str, Any], array: np.ndarray) -> np.ndarray:
-    order = params["dimensions"]
-    return (array if order is None else array.transpose(order)).reshape(params["new_sizes"])
-
-
-def _slice(params: dict[str, Any], array: np.ndarray) -> np.ndarray:
-    strides = params["strides"] or [1] * array.ndim
-    return array[tuple(map(slice, params["start_indices"], params["limit_indices"], strides))]
-
-
-def _select(_: dict[str, Any], which: np.ndarray, *cases: np.ndarray) -> np.ndarray:
-    which, result, *others = aligned([np.asarray(x) for x in (which, *cases)])
-    for place, case in enumerate(others, 1):
-        result = np.where(which == place, case, result)
-    return result
-
-
-_IN_NUMPY: dict[str, Callable[..., Any]] = {
-    "broadcast_in_dim": _broadcast,
-    "concatenate": lambda params, *arrays: np.concatenate(arrays, params["dimension"]),
-    "reduce_and": lambda params, array: np.bitwise_and.reduce(array, params["axes"]),
-    "reduce_or": lambda params, array: np.bitwise_or.reduce(array, params["axes"]),
-    "reshape": _reshape,
-    "select_n": _select,
-    "slice": _slice,
-    "squeeze": lambda params, array: array.squeeze(params["dimensions"]),
-    "stack": lambda params, *arrays: np.stack(arrays, params.get("axis", 0)),
-    "transpose": lambda params, array: array.transpose(params["permutation"]),
-    "row": lambda _, array, index: array[index],
-}
+def _as_type(dtype: Any, array: Any) -> list[Any]:
+    return [array.astype(dtype)]

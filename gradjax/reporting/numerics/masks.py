@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradjax.reporting.numerics import blame, jaxprs
-from gradjax.reporting.numerics.execution import Operation, aligned
+from gradjax.reporting.numerics.execution import Operation
+from gradjax.reporting.numerics.in_numpy import aligned
 from gradjax.reporting.numerics.values import Value, limit_of
 
 # The smallest constant in common use is 1e4, which bfloat16 rounds to this.
