@@ -30,6 +30,17 @@ from train_lm import positive
 
 DTYPES = {"fp16": jnp.float16, "bf16": jnp.bfloat16, "fp32": jnp.float32}
 FILES = ["config.json", "model.safetensors", "tokenizer.json"]
+# How the weights are stored and trained: their dtype, and what wraps the optimizer for a seed.
+WEIGHTS = {
+    "fp32": (jnp.float32, lambda tx, seed: tx),
+    "bf16": (jnp.bfloat16, lambda tx, seed: tx),
+    "master": (jnp.bfloat16, lambda tx, seed: gradjax.master_weights(tx)),
+    "stochastic": (jnp.bfloat16, gradjax.stochastic_rounding),
+    "stochastic-moments": (
+        jnp.bfloat16,
+        functools.partial(gradjax.stochastic_rounding, state_dtype=jnp.bfloat16),
+    ),
+}
 Batch = dict[str, Any]
 
 
@@ -42,6 +53,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     flag("--text", type=Path, help="a UTF-8 file to learn, in place of Python's language reference")
     flag("--lora", type=positive, metavar="RANK", help="train only LoRA matrices of this rank")
     flag("--precision", choices=DTYPES, default="fp16", help="what the layers compute in")
+    flag("--weights", choices=WEIGHTS, default="fp32", help="all but fp32 store them in bf16")
+    flag("--seed", type=int, default=0, help="for the order of the rows, and for rounding")
     flag("--calls", type=positive, default=80, help="how many times to take a gradient")
     flag("--rows", type=positive, default=4, help="paragraphs in a call, over all devices")
     flag("--every", type=positive, default=2, help="calls for each update")
@@ -90,6 +103,8 @@ def start(
 
     def create() -> nnx.Dict:
         model = gpt2.GPT2(config, DTYPES[args.precision], args.lora or 0, nnx.Rngs(0))
+        dtype = WEIGHTS[args.weights][0]
+        nnx.update(model, optax.tree.cast(nnx.state(model, nnx.Param), dtype))
         return nnx.Dict(model=model, optimizer=nnx.Optimizer(model, tx, wrt=trained(args)))
 
     shardings = jax.tree.map(functools.partial(fsdp, mesh), jax.eval_shape(create))
@@ -117,9 +132,10 @@ def transform(args: argparse.Namespace) -> optax.GradientTransformation:
     peak = args.learning_rate or (1e-3 if args.lora else 1e-4)
     rate = optax.warmup_cosine_decay_schedule(peak / 10, peak, updates // 10, updates, peak / 10)
     tx = optax.chain(gradjax.clip_by_global_norm(1.0), optax.adamw(rate))
+    tx = WEIGHTS[args.weights][1](tx, seed=args.seed)
     tx = gradjax.skip_spikes(tx, window=32, robust=True)
     tx = gradjax.track_layers(tx)
-    tx = gradjax.accumulate(tx, args.every)
+    tx = gradjax.accumulate(tx, args.every) if args.every > 1 else tx
     loss_scale = gradjax.dynamic_loss_scale(2.0**12) if args.precision == "fp16" else None
     return gradjax.skip_nonfinite(tx, loss_scale=loss_scale)
 
@@ -172,6 +188,9 @@ def main(argv: list[str] | None = None) -> tuple[float, float, list[dict[str, fl
     train, held_out = read_rows(args, tokenizer)
     run = start(args, config, weights, mesh)
     del weights
+    count = sum(leaf.size for leaf in jax.tree.leaves(nnx.state(run.model, nnx.Param)))
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(nnx.state(run, (nnx.Param, nnx.OptState))))
+    print(f"The weights and the optimizer take {size / count:.2f} bytes for each parameter.")
 
     # With the number of targets as its weight, a short row counts for less than a long one.
     grad_fn = gradjax.nnx.value_and_grad(
@@ -205,7 +224,7 @@ def main(argv: list[str] | None = None) -> tuple[float, float, list[dict[str, fl
 
     before = held_out_loss(state)
     print(
-        f"Held-out loss of the pretrained model {before:.3f} (perplexity {math.exp(before):.1f})."
+        f"Held-out loss of the pretrained model {before:.4f} (perplexity {math.exp(before):.1f})."
     )
     with (
         Checkpoints(args.checkpoint_dir, args.checkpoint_every) as checkpoints,
@@ -217,7 +236,7 @@ def main(argv: list[str] | None = None) -> tuple[float, float, list[dict[str, fl
         run = nnx.merge(graph, state)
         bar = trange(len(history), args.calls, initial=len(history), total=args.calls)
         for call in bar:
-            state, loss = train_step(state, sample(train, call))
+            state, loss = train_step(state, sample(train, call + args.seed * 2**32))
             run = nnx.merge(graph, state)
             metrics = {"loss": loss, **gradjax.metrics(run.optimizer)}
             history.append({key: float(value) for key, value in metrics.items()})
@@ -232,8 +251,8 @@ def main(argv: list[str] | None = None) -> tuple[float, float, list[dict[str, fl
         writer.add_scalar("held_out_loss", before, 0)
         writer.add_scalar("held_out_loss", after, len(history))
 
-    print(f"Held-out loss after fine-tuning {after:.3f} (perplexity {math.exp(after):.1f}).")
-    print(gradjax.explain(run.optimizer))
+    print(f"Held-out loss after fine-tuning {after:.4f} (perplexity {math.exp(after):.1f}).")
+    print(gradjax.explain(run, history=history))
     print(f"See each layer's norms with: tensorboard --logdir {args.log_dir}")
     return before, after, history
 

@@ -70,7 +70,7 @@ class Block(nnx.Module):
 
 
 class GPT2(nnx.Module):
-    """Parameters are float32, and the layers compute in `dtype`. There is no dropout.
+    """Parameters start as float32, and the layers compute in `dtype`. There is no dropout.
 
     The attributes have the names of the published weights.
     """
@@ -112,7 +112,7 @@ def load_weights(model: GPT2, published: dict[str, Any]) -> None:
         name = published_name(path)
         if name not in weights or weights[name].shape != param.shape:
             raise ValueError(f"it has no weight '{name}' of the shape {param.shape}")
-        param.set_value(jax.device_put(weights[name].astype("float32"), param[...].sharding))
+        param.set_value(jax.device_put(weights[name].astype(param.dtype), param[...].sharding))
     nnx.update(model, pretrained)
 
 

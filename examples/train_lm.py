@@ -173,10 +173,8 @@ def main(argv: list[str] | None = None) -> tuple[float, list[dict[str, float]]]:
             f"Held-out loss {loss:.3f} nats a byte (unigram entropy "
             f"{byte_lm.unigram_entropy(train):.3f})."
         )
-        print(
-            f"Skipped {history[-1]['skipped_steps']:.0f} of {len(history)} steps. Wrote "
-            f"{args.plot}."
-        )
+        print(f"Wrote {args.plot}.")
+        print(gradjax.explain(state, history=history))
         if args.adaptive_batch:
             updates = sum(row.get("updated", 1) for row in history)
             size = history[-1].get("batch_size", 0)

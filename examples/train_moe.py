@@ -138,6 +138,7 @@ def main(argv: list[str] | None = None) -> float:
         f"Mesh {dict(mesh.shape)}. Held-out loss {loss:.3f} (unigram entropy "
         f"{byte_lm.unigram_entropy(train):.3f}). Wrote {args.plot}."
     )
+    print(gradjax.explain(state, history=history))
     return loss
 
 

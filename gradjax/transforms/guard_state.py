@@ -163,11 +163,11 @@ def _overflowed_leaves(guard: GuardState) -> str:
             "Every leaf was finite, but together their squares overflowed float32, "
             "or the new state of an fp8 layer was not finite."
         )
+    if len(flagged) == len(names) > _MOST_LEAVES:
+        return f"Gradients were not finite, or too large to square, in all {len(names)} leaves."
     listed = "".join(f"\n  {name}" for name in flagged[:_MOST_LEAVES])
     rest = ""
-    if len(flagged) == len(names) > _MOST_LEAVES:
-        rest = "\n  and all the others"
-    elif len(flagged) > _MOST_LEAVES:
+    if len(flagged) > _MOST_LEAVES:
         # A fault spreads towards the input, so the border of the damage is what locates it.
         others = dict.fromkeys(name.rpartition("/")[0] or name for name in flagged[_MOST_LEAVES:])
         rest = f"\n  and {len(flagged) - _MOST_LEAVES} more, in {', '.join(others)}"

@@ -77,7 +77,7 @@ class _MasterWeights(Rounding):
         remainders = map_named(lambda path, _: zeros.get(path), params)
         return MasterWeightsState(remainders, self.start_inner(params))
 
-    def widened(self, narrow: Leaves, state: MasterWeightsState) -> tuple[Leaves, Tree]:
+    def widened(self, narrow: Leaves, state: MasterWeightsState) -> Leaves:
         remainders = dict(named_leaves(state.remainders))
 
         def master(path: Path, leaf: Any) -> Any:
@@ -90,13 +90,13 @@ class _MasterWeights(Rounding):
                 )
             return formats.join(widen(leaf), remainder)
 
-        return {path: master(path, leaf) for path, leaf in narrow.items()}, state.inner_state
+        return {path: master(path, leaf) for path, leaf in narrow.items()}
 
     def rounded(
-        self, exact: Leaves, params: Tree, state: MasterWeightsState, inner_state: Tree
+        self, exact: Leaves, params: Tree, state: MasterWeightsState
     ) -> tuple[Leaves, MasterWeightsState]:
         narrow = narrow_leaves(params)
         pairs = {path: formats.split(x, narrow[path].dtype) for path, x in exact.items()}
         remainders = with_leaves(state.remainders, {path: pair[1] for path, pair in pairs.items()})
         weights = {path: pair[0] for path, pair in pairs.items()}
-        return weights, MasterWeightsState(remainders, inner_state)
+        return weights, state._replace(remainders=remainders)

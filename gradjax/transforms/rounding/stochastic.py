@@ -1,9 +1,13 @@
 """Training 16-bit parameters by rounding each step at random, without bias."""
 
 import dataclasses
+import functools
+import math
 import zlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -16,6 +20,7 @@ from gradjax.core.sharding import collectives
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.trees import Leaves, Path, Tree, gradients, name_of, with_leaves
 from gradjax.transforms.rounding import formats
+from gradjax.transforms.rounding.substitution import with_stored_results
 from gradjax.transforms.rounding.unprotected import endings
 from gradjax.transforms.rounding.wrapper import Rounding, facts_of_a_rounding, narrow_leaves
 from gradjax.transforms.wrapping import context
@@ -103,35 +108,65 @@ class _StochasticRounding(Rounding):
         stored = {path: leaves[path].astype(jnp.bfloat16) for path in moments}
         return StochasticRoundingState(jnp.zeros((), jnp.uint32), with_leaves(inner_state, stored))
 
-    def widened(self, narrow: Leaves, state: StochasticRoundingState) -> tuple[Leaves, Tree]:
-        leaves = gradients(state.inner_state) if self.narrows_state else {}
-        moments = {path: widen(leaves[path]) for path in self._moments(narrow, state.inner_state)}
-        weights = {path: widen(leaf) for path, leaf in narrow.items()}
-        return weights, with_leaves(state.inner_state, moments)
+    def widened(self, narrow: Leaves, state: StochasticRoundingState) -> Leaves:
+        return {path: widen(leaf) for path, leaf in narrow.items()}
+
+    def inner_step(
+        self, update: Callable[[Tree], Any], params: Tree, state: StochasticRoundingState
+    ) -> Any:
+        owners = self._moments(narrow_leaves(params), state.inner_state)
+        if not owners:
+            return update(state.inner_state)
+        noise = self._noise(
+            {("state", *path): owner for path, owner in owners.items()}, params, state
+        )
+        narrowed = {}
+
+        def stored(path: Path, x: Array) -> Array:
+            if path not in owners:
+                return x
+            rounded = formats.at_random(widen(x), jnp.bfloat16, noise(("state", *path), x.shape))
+            narrowed[path] = rounded.astype(jnp.bfloat16)
+            return narrowed[path].astype(x.dtype)
+
+        old = gradients(state.inner_state)
+        wide = with_leaves(state.inner_state, {path: widen(old[path]) for path in owners})
+        updates, inner_state = with_stored_results(lambda: update(wide), stored)
+        # A moment that `tx` has left as it was needs no rounding.
+        new = gradients(inner_state)
+        moments = {path: narrowed.get(path, new[path].astype(jnp.bfloat16)) for path in owners}
+        return updates, with_leaves(inner_state, moments)
 
     def rounded(
-        self, exact: Leaves, params: Tree, state: StochasticRoundingState, inner_state: Tree
+        self, exact: Leaves, params: Tree, state: StochasticRoundingState
     ) -> tuple[Leaves, StochasticRoundingState]:
         narrow = narrow_leaves(params)
-        axes = context.layout_for(self.layout).axes(params)
-        key = _hashed(_hashed(jnp.asarray(self.seed, jnp.uint32)) + state.rounding_steps)
-
-        def at_random(x: Array, dtype: Any, name: Path, parameter: Path) -> Array:
-            # The shards of one leaf must differ in their noise, and its replicas must not.
-            shard = collectives.index(axes[parameter]).astype(jnp.uint32)
-            own = _hashed(_hashed(key ^ np.uint32(zlib.crc32(name_of(name).encode()))) + shard)
-            return formats.at_random(widen(x), dtype, _noise(own, x.shape))
-
-        weights = {path: at_random(x, narrow[path].dtype, path, path) for path, x in exact.items()}
-        leaves = gradients(inner_state) if self.narrows_state else {}
-        moments = {
-            path: at_random(leaves[path], jnp.bfloat16, ("state", *path), owner).astype(
-                jnp.bfloat16
-            )
-            for path, owner in self._moments(narrow, inner_state).items()
+        noise = self._noise({path: path for path in exact}, params, state)
+        weights = {
+            path: formats.at_random(x, narrow[path].dtype, noise(path, x.shape))
+            for path, x in exact.items()
         }
-        inner_state = with_leaves(inner_state, moments)
-        return weights, StochasticRoundingState(state.rounding_steps + 1, inner_state)
+        return weights, state._replace(rounding_steps=state.rounding_steps + 1)
+
+    def _noise(
+        self, owners: dict[Path, Path], params: Tree, state: StochasticRoundingState
+    ) -> Callable[[Path, tuple[int, ...]], Array]:
+        """This step's noise for some named arrays, each of which is split as its owner is."""
+        axes = context.layout_for(self.layout).axes(params)
+        places = {name: place for place, name in enumerate(owners)}
+        names = np.array([zlib.crc32(name_of(name).encode()) for name in owners], np.uint32)
+        key = _hashed(_hashed(jnp.asarray(self.seed, jnp.uint32)) + state.rounding_steps)
+        keys = _hashed(key ^ names)
+        # Without the barrier, XLA would work out the keys again in the loop over each leaf.
+        offsets, salts = lax.optimization_barrier((keys, _hashed(keys)))
+
+        def noise(name: Path, shape: tuple[int, ...]) -> Array:
+            # The shards of one leaf must differ in their noise, and its replicas must not.
+            shard = collectives.index(axes[owners[name]]).astype(jnp.uint32)
+            offset = offsets[places[name]] + shard * np.uint32(math.prod(shape) % 2**32)
+            return _random_bits(offset, salts[places[name]], shape)
+
+        return noise
 
     def _moments(self, narrow: Leaves, inner_state: Tree) -> dict[Path, Path]:
         """The arrays that are stored in bfloat16, each with the parameter whose shape it has."""
@@ -150,7 +185,8 @@ def _hashed(x: Array) -> Array:
     return x ^ (x >> 16)
 
 
-def _noise(key: Array, shape: tuple[int, ...]) -> Array:
+@functools.partial(jax.jit, static_argnums=2, inline=True)
+def _random_bits(offset: Array, salt: Array, shape: tuple[int, ...]) -> Array:
     """Random bits for each element, of which the upper ones are the best.
 
     This costs two multiplications a value, and `jax.random.bits` several times the whole update.
@@ -158,6 +194,6 @@ def _noise(key: Array, shape: tuple[int, ...]) -> Array:
     index = jnp.zeros(shape, jnp.uint32)
     for axis, size in enumerate(shape):
         index = index * np.uint32(size) + lax.broadcasted_iota(jnp.uint32, shape, axis)
-    x = (index + key) * _FIRST
-    # With the key in both rounds, the noise of one step is no shifted copy of another's.
-    return (x ^ (x >> 15) ^ _hashed(key)) * _SECOND
+    x = (index + offset) * _FIRST
+    # With the salt, the noise of one step is no shifted copy of another's.
+    return (x ^ (x >> 15) ^ salt) * _SECOND

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -25,14 +26,16 @@ class Rounding(Wrapper):
     """A wrapper whose updates lead from each 16-bit parameter exactly to its next value."""
 
     @abc.abstractmethod
-    def widened(self, narrow: Leaves, state: Any) -> tuple[Leaves, Tree]:
-        """The 16-bit parameters and the state of `tx`, as `tx` is to see them."""
+    def widened(self, narrow: Leaves, state: Any) -> Leaves:
+        """The 16-bit parameters as `tx` is to see them."""
 
     @abc.abstractmethod
-    def rounded(
-        self, exact: Leaves, params: Tree, state: Any, inner_state: Tree
-    ) -> tuple[Leaves, Any]:
+    def rounded(self, exact: Leaves, params: Tree, state: Any) -> tuple[Leaves, Any]:
         """The next values of the 16-bit parameters, still in float32, and the new state."""
+
+    def inner_step(self, update: Callable[[Tree], Any], params: Tree, state: Any) -> Any:
+        """The updates and the new state of `tx`, which `update` gives for a state of it."""
+        return update(state.inner_state)
 
     def start_inner(self, params: Tree) -> Tree:
         """The state of `tx` for the parameters in float32."""
@@ -52,18 +55,20 @@ class Rounding(Wrapper):
         self, multiplier: Array | None, grads: Tree, state: Any, params: Tree, **extra_args: Any
     ) -> tuple[Tree, Any]:
         narrow = narrow_leaves(params)
-        before, inner_state = self.widened(narrow, state)
+        before = self.widened(narrow, state)
         wide_params = with_leaves(params, before)
         wide_grads = as_wide_as(wide_params, grads)
         update = with_parcels(with_extra_args(self.tx).update, multiplier)
         with context.widening(grads, wide_grads):
-            updates, inner_state = update(wide_grads, inner_state, wide_params, **extra_args)
+            updates, inner_state = self.inner_step(
+                lambda inner: update(wide_grads, inner, wide_params, **extra_args), params, state
+            )
 
         steps = {path: step for path, step in gradients(updates).items() if path in narrow}
         if multiplier is not None:
             steps = {path: multiplier * step for path, step in steps.items()}
         exact = {path: before[path] + widen(step) for path, step in steps.items()}
-        after, state = self.rounded(exact, params, state, inner_state)
+        after, state = self.rounded(exact, params, state._replace(inner_state=inner_state))
 
         def change(new: Array, old: Array) -> Array:
             # An infinite parameter that stays as it is must not turn into NaN.
