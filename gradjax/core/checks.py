@@ -161,5 +161,5 @@ def _is_scheduled_zero(value: Any) -> bool:
 
 def _is_number(value: Any) -> bool:
     if isinstance(value, (jax.Array, np.ndarray, np.generic)):
-        return value.ndim == 0
+        return value.ndim == 0 and not jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
     return isinstance(value, (int, float))

@@ -64,7 +64,8 @@ def explain(state: Tree, *, history: Any = None) -> str:
     apart = [own for own in held if not any(_lies_in(own, home) for home in homes)]
     general = Contents(apart, [], (), (), ()).not_finite()
     if history is not None:
-        general += trends.slow_trouble(History.of(history))
+        series = History.of(history)
+        general += trends.slow_trouble(series) + trends.lost_losses(series)
     if not runs and not general:
         if history is not None:
             return "The history shows no slow trouble."
@@ -174,7 +175,7 @@ def _of_member(run: Node, contents: Contents, history: History | None, has_model
     )
 
     lines = [f"Training diverged: {_cause(guard, loss_scale)}."] if has_diverged else []
-    lines += spoiled + slow
+    lines += spoiled + slow + ([] if history is None else trends.lost_losses(history))
     # Where a deeper cause is known, the advice on a single step would point away from it.
     is_symptom = slow or contents.has_spoiled_weights()
     lines += [own.text.splitlines()[0] if is_symptom else own.text for own in incidents]

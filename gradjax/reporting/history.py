@@ -63,6 +63,13 @@ class History:
             values = np.moveaxis(values, 0, -1)[self.member].T
         return values.reshape(len(values), -1).mean(1) if values.ndim > 1 else values
 
+    def has_value(self, key: str) -> np.ndarray:
+        """Which rows hold the key. In a series, a gap cannot be told from a NaN."""
+        column = self.columns[key]
+        if not isinstance(column, _InRows):
+            return np.ones(len(self.rows), bool)
+        return np.array([column.rows[row].get(column.name) is not None for row in self.rows], bool)
+
     def between(self, start: int, stop: int | None, stride: int = 1) -> Self:
         """The history of some of these rows."""
         return dataclasses.replace(self, rows=self.rows[start:stop:stride])

@@ -24,9 +24,14 @@ _ROWS_WITHOUT_GRADIENT = 50
 
 def slow_trouble(history: History) -> list[str]:
     """A paragraph for each finding, the gravest first."""
-    found = [_loss_trouble(history, key) for key in loss_keys(history)]
+    found = [_risen_loss(history, key) for key in loss_keys(history)]
     found += [_frequent_spikes(history), _falling_scale(history), _lost_gradients(history)]
     return [text for text in found if text]
+
+
+def lost_losses(history: History) -> list[str]:
+    """A line for each loss that is still logged, but has long been NaN or infinite."""
+    return list(filter(None, (_lost_loss(history, key) for key in loss_keys(history))))
 
 
 def loss_keys(history: History) -> list[str]:
@@ -66,9 +71,21 @@ class _Blocks(NamedTuple):
         return history.between(self.starts[first], stop, stride)
 
 
-def _loss_trouble(history: History, key: str) -> str | None:
+def _subject(key: str) -> str:
+    return "The loss" if key == "loss" else f"The loss '{key}'"
+
+
+def _lost_loss(history: History, key: str) -> str | None:
+    logged = np.flatnonzero(history.has_value(key))
+    finite = np.flatnonzero(np.isfinite(history[key]))
+    lost = logged[logged > finite[-1]] if len(finite) else logged
+    if len(lost) < _LASTING:
+        return None
+    return f"{_subject(key)} has not been finite since step {history.steps[lost[0]]:.0f}."
+
+
+def _risen_loss(history: History, key: str) -> str | None:
     losses = history[key]
-    subject = "The loss" if key == "loss" else f"The loss '{key}'"
     # The loss of a batch is 0 where it was not given.
     is_used = ~history.overflows & ((losses != 0) | ("batch_loss" not in key))
     blocks = _Blocks.of(losses, is_used)
@@ -95,8 +112,8 @@ def _loss_trouble(history: History, key: str) -> str | None:
         now=blocks.rows_of(history, -1, -1),
     )
     return (
-        f"{subject} began to rise at about step {history.steps[start]:.0f}, and has stayed well "
-        f"above its best: it is {now:.3g}, and was {levels[best]:.3g}.\n{growth}"
+        f"{_subject(key)} began to rise at about step {history.steps[start]:.0f}, and has stayed "
+        f"well above its best: it is {now:.3g}, and was {levels[best]:.3g}.\n{growth}"
         "No single batch is to blame for a slow rise. Go back to a checkpoint from before it, with "
         "a lower learning rate or more weight decay. If these groups feed a softmax, as in "
         "attention, normalize or cap its logits. The peaks of "

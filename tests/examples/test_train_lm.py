@@ -23,7 +23,9 @@ def test_fp16_from_too_high_a_scale_ends_like_fp32(tmp_path, capsys):
     assert sum(skipped[100:]) <= 4
     close(half, single, 0.03)
     assert half < 0.8 * byte_lm.unigram_entropy(byte_lm.load_text(None, 16)[0])
-    assert "The noise scale is about" in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert "finds its limit.\nThe noise scale is about" in output
+    assert "run.png.\nNo step has been dropped.\nThe noise scale" in output
     assert (tmp_path / "run.png").exists()
 
 

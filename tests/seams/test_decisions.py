@@ -25,6 +25,7 @@ PLACES = {
     "chain": (optax.chain(gradjax.clip_by_value(1e9), spikes(SGD)), 1),
     "inject": (optax.inject_hyperparams(lambda rate: spikes(optax.sgd(rate, 0.5)))(1.0), 1),
     "masked": (optax.masked(spikes(SGD), lambda tree: jax.tree.map(lambda _: True, tree)), 1),
+    "rounding": (spikes(gradjax.stochastic_rounding(SGD)), 1),
     "accumulate": (gradjax.accumulate(gradjax.track_layers(spikes(SGD)), 2), 2),
     "MultiSteps": (optax.MultiSteps(spikes(SGD), 2), 2),
 }

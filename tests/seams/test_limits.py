@@ -66,6 +66,7 @@ def test_a_partition_label_without_leaves_can_be_saved(tmp_path):
         identical(checkpointer.restore(tmp_path / "state", tx.init(params)), state)
 
 
+@pytest.mark.filterwarnings("ignore:The parameter .* will be trained in bfloat16")
 @pytest.mark.parametrize("optimizer", [SGD, optax.adamw(1.0, weight_decay=0.0)])
 def test_bf16_parameters_step_under_strict_promotion(optimizer):
     with jax.numpy_dtype_promotion("strict"):
@@ -208,6 +209,8 @@ def test_an_argument_that_only_looks_right_is_refused(call, message):
         gradjax.example_norms(print),
         gradjax.nnx.value_and_grad(print),
         gradjax.nnx.example_norms(print),
+        gradjax.term_norms(print),
+        gradjax.nnx.term_norms(print),
         gradjax.gradient_table,
     ],
 )

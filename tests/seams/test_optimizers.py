@@ -43,6 +43,7 @@ WRAPPERS = {
     "adascale": functools.partial(
         gradjax.adascale, base_batch_size=8, batch_size=8, consecutive=True
     ),
+    "master_weights": gradjax.master_weights,
     "accumulate": functools.partial(gradjax.accumulate, every=2),
     "adaptive_batch": functools.partial(gradjax.adaptive_batch, max_every=2, power=0),
 }

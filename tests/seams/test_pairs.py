@@ -23,6 +23,7 @@ WRAPPERS = {
     "layers": gradjax.track_layers,
     "accumulate": lambda tx: gradjax.accumulate(tx, 2),
     "adaptive": lambda tx: gradjax.adaptive_batch(tx, min_every=2, max_every=2),
+    "master": gradjax.master_weights,
     "MultiSteps": lambda tx: optax.MultiSteps(tx, 2),
     "chain": lambda tx: optax.chain(optax.identity(), tx),
 }

@@ -16,6 +16,8 @@ import gradjax
 from tests.helpers import close, f64, finite, identical, mesh_of, place, random_tree
 from tests.transforms.catalog import TRANSFORMS
 
+# Their updates are always float32.
+ROUNDING = ("master_weights", "stochastic_rounding")
 SHAPES = {"dense": {"kernel": (4, 8), "bias": (8,)}, "head": (8, 4)}
 SPECS = {"dense": {"kernel": P("a", "b"), "bias": P()}, "head": P(None, "a")}
 PARAMS = random_tree(0, SHAPES)
@@ -71,7 +73,8 @@ def test_eager_with_unknown_extra_arguments(name, tx):
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-def test_fixed_state_kept_dtypes_and_one_trace(tx, dtype):
+@pytest.mark.filterwarnings("ignore:The parameter .* will be trained in")
+def test_fixed_state_kept_dtypes_and_one_trace(name, tx, dtype):
     chex.clear_trace_counter()
 
     @functools.partial(jax.jit, donate_argnums=1)
@@ -82,7 +85,7 @@ def test_fixed_state_kept_dtypes_and_one_trace(tx, dtype):
     grads, params = jax.tree.map(lambda x: jnp.asarray(x, dtype), (GRADS, PARAMS))
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         seen, state = run(tx, grads, params, update)
-    assert types(seen) == types(grads)
+    assert types(seen) == types(optax.tree.cast(grads, jnp.float32) if name in ROUNDING else grads)
     assert types(state) == types(tx.init(params))
     assert all(
         x.dtype == jnp.float32
@@ -215,6 +218,7 @@ def test_state_round_trips_and_leaves_optax_its_names(name, tx):
     for field in set(getattr(state, "_fields", ())) - {
         "inner_state",
         "loss_scale",
+        "remainders",
         "noise_previous",
     }:
         assert optax.tree.get(state, field) is not None

@@ -158,13 +158,14 @@ class _StochasticRounding(Rounding):
         key = _hashed(_hashed(jnp.asarray(self.seed, jnp.uint32)) + state.rounding_steps)
         keys = _hashed(key ^ names)
         # Without the barrier, XLA would work out the keys again in the loop over each leaf.
-        offsets, salts = lax.optimization_barrier((keys, _hashed(keys)))
+        offsets, salts = lax.optimization_barrier((keys, _hashed(keys) | 1))
 
         def noise(name: Path, shape: tuple[int, ...]) -> Array:
             # The shards of one leaf must differ in their noise, and its replicas must not.
             shard = collectives.index(axes[owners[name]]).astype(jnp.uint32)
-            offset = offsets[places[name]] + shard * np.uint32(math.prod(shape) % 2**32)
-            return _random_bits(offset, salts[places[name]], shape)
+            salt = salts[places[name]]
+            first = shard * np.uint32(math.prod(shape) % 2**32)
+            return _random_bits(offsets[places[name]] + first * salt, salt, shape)
 
         return noise
 
@@ -189,11 +190,12 @@ def _hashed(x: Array) -> Array:
 def _random_bits(offset: Array, salt: Array, shape: tuple[int, ...]) -> Array:
     """Random bits for each element, of which the upper ones are the best.
 
-    This costs two multiplications a value, and `jax.random.bits` several times the whole update.
+    This costs three multiplications a value, and `jax.random.bits` several times the whole update.
     """
     index = jnp.zeros(shape, jnp.uint32)
     for axis, size in enumerate(shape):
         index = index * np.uint32(size) + lax.broadcasted_iota(jnp.uint32, shape, axis)
-    x = (index + offset) * _FIRST
-    # With the salt, the noise of one step is no shifted copy of another's.
-    return (x ^ (x >> 15) ^ salt) * _SECOND
+    # With the salt as its stride, the noise of one step is no shifted copy of another's.
+    x = index * salt + offset
+    x = (x ^ (x >> 16)) * _FIRST
+    return (x ^ (x >> 15)) * _SECOND

@@ -224,6 +224,7 @@ def test_the_plot_of_layers_batches_and_drops(groups):
     assert [text.get_text() for text in heat_map.texts] == ["loss/3"]
     labels = [label.get_text() for label in heat_map.get_yticklabels()]
     assert labels == [f"loss/{row}" for row in range(0, groups, 1 if groups == 5 else 8)]
+    assert "param norm ÷ its first" in [axes.get_ylabel() for axes in figure.axes]
 
 
 def test_a_dropped_spike_neither_flattens_the_loss_nor_looks_like_a_stall():

@@ -255,3 +255,16 @@ def test_reset_guard_in_nnx_and_on_bad_input():
     ]:
         with pytest.raises(ValueError, match=message):
             gradjax.reset_guard(state, scale=scale)
+
+
+def test_a_batch_that_is_finite_at_its_scale_has_finite_rows():
+    def loss_fn(w, batch):
+        x, y = batch
+        return jnp.mean((jnp.float32(x.astype(jnp.float16) @ w.astype(jnp.float16)) - y) ** 2)
+
+    x, y = random_tree(0, [(256, 8), (256,)])
+    y[77] = 10
+    _, norms = gradjax.example_norms(loss_fn)(
+        jnp.zeros(8), (x, y), state=gradjax.dynamic_loss_scale()
+    )
+    close(norms, 2 * abs(f64(y)) * np.linalg.norm(f64(x), axis=1), 1e-2)
