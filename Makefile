@@ -8,29 +8,32 @@ NEWEST ?= jax==0.12.1 jaxlib==0.12.1 flax==0.12.12 optax==0.2.9
 OLDEST = jax==0.10.2 jaxlib==0.10.2 flax==0.12.7 optax==0.2.8 chex==0.1.90 numpy==2.0.0 torch==2.3.0 \
 	matplotlib==3.9.0 'pyparsing<3.3'
 
+PYTEST = pytest -n 2 --dist worksteal $(PYTEST_ARGS)
 # Python then compiles only the modules that are imported, which is a small share of torch's.
 INSTALL = install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-newest test-oldest test-pretrained lint docs wheel benchmark gpu
+.PHONY: demo test test-examples test-newest test-oldest test-pretrained lint docs wheel benchmark gpu
 .DELETE_ON_ERROR:
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/train_lm.py $(ARGS)
 
 test: .venv/ready
-	GRADJAX_REQUIRE_TORCH=1 .venv/bin/pytest -n 2 --dist worksteal $(PYTEST_ARGS)
+	GRADJAX_REQUIRE_TORCH=1 .venv/bin/$(PYTEST) --ignore tests/examples
 
-# The examples and the notebooks are left to `make test`.
+test-examples: .venv/ready
+	GRADJAX_REQUIRE_TORCH=1 .venv/bin/$(PYTEST) tests/examples
+
 test-newest: .venv-newest/ready
-	.venv-newest/bin/pytest -n 2 --dist worksteal --ignore tests/examples -k 'not test_notebook' $(PYTEST_ARGS)
+	.venv-newest/bin/$(PYTEST) --ignore tests/examples
 
 test-oldest: .venv-oldest/ready
-	GRADJAX_REQUIRE_TORCH=1 .venv-oldest/bin/pytest -n 2 --dist worksteal $(PYTEST_ARGS)
+	GRADJAX_REQUIRE_TORCH=1 .venv-oldest/bin/$(PYTEST)
 
-# It downloads distilgpt2, which the other tests never do.
+# It downloads distilgpt2 and Flan-T5 small, which the other tests never do.
 test-pretrained: .venv/ready
-	.venv/bin/pytest -s tests/examples/pretrained.py
+	.venv/bin/pytest -s tests/examples/pretrained.py tests/examples/pretrained_overflow.py
 
 lint: .venv/ready
 	.venv/bin/ruff check .

@@ -2,13 +2,15 @@ site_name: gradjax
 theme: readthedocs
 nav:
   - Overview: index.md
-  - Three chains: recipes.md
+  - Recipes: recipes.md
   - Mixed precision: mixed-precision.md
   - Sharding and several hosts: sharding.md
   - Noise scale: noise-scale.md
   - Accumulation and a batch that grows: batch-size.md
   - Metrics: metrics.md
-  - Spikes and divergence: spikes.md
+  - Spikes: spikes.md
+  - When a run goes wrong: when-a-run-goes-wrong.md
+  - Finding where a NaN is born: check-numerics.md
   - Checkpoints: checkpoints.md
   - Balancing losses: balancing-losses.md
   - Coming from optax: from-optax.md

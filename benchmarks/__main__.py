@@ -13,11 +13,13 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from benchmarks import growth, operations, training_step, trees, wrappers
+from benchmarks import explaining, growth, operations, rounding, training_step, trees, wrappers
 
 PARTS = {
     "operations": operations.report,
     "wrappers": wrappers.report,
+    "rounding": rounding.report,
+    "explain": explaining.report,
     "scaling": growth.report,
     "step": training_step.report,
 }

@@ -250,15 +250,12 @@ def other_tools(failure: Failure) -> list[str]:
             step(failure.state, failure.batch)
         debug_nans = "nothing"
     except FloatingPointError as error:
-        frames = [x for x in traceback.extract_tb(error.__traceback__) if x.filename == __file__]
-        debug_nans = (
-            f"{str(error).splitlines()[0]} (line {frames[-1].lineno}, in {frames[-1].name})"
-        )
-    checks = checkify.float_checks | checkify.index_checks
-    try:
-        found = jax.jit(checkify.checkify(step, checks))(failure.state, failure.batch)[0].get()
-    except (IndexError, TypeError, ValueError) as error:
-        found = f"it fails to trace the step: {type(error).__name__}"
+        # For a backward pass, the error's cause has the forward line.
+        trace = traceback.extract_tb((error.__cause__ or error).__traceback__)
+        frame = [frame for frame in trace if frame.filename == __file__][-1]
+        debug_nans = f"{str(error).splitlines()[0]}, at line {frame.lineno}: {frame.line}"
+    checked = checkify.checkify(step, checkify.float_checks)
+    found = jax.jit(checked)(failure.state, failure.batch)[0].get()
     return [f"jax.debug_nans: {debug_nans}", f"checkify: {found or 'nothing'}"]
 
 

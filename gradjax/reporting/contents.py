@@ -66,28 +66,29 @@ def held_in(tree: Tree, nodes: list[Node]) -> list[Held]:
     names = {name for guard in guards for name in decode_names(types.on_host(guard.leaf_names))}
     names |= {name_of(path) for _, path, _ in moments_in(nodes)}
 
+    @functools.cache
+    def scalar_rank(owner: Node) -> int:
+        """The rank that a scalar has in this state. It is above 0 under `vmap`."""
+        return min(np.ndim(array) for _, array in arrays_in(owner.source))
+
     def role_of(path: Path, array: Any) -> Role | None:
         starts = (path[:length] for length in reversed(range(len(path))))
         owners = (declared[start] for start in starts if start in declared)
         owner = next((own for own in owners if path[len(own.place)] not in own.kind.parts), None)
-        if owner is not None:
-            field = path[len(owner.place)]
-            if field in owner.kind.inner or owner.kind.title != TRAIN_STATE.title:
-                may_be_moment = field in owner.kind.inner or is_from_optax(owner.kind.cls)
-                is_tree = np.ndim(array) > np.ndim(_smallest_array(owner))
-                return (
-                    Role.MOMENT
-                    if may_be_moment and (is_tree or field in owner.kind.moments)
-                    else None
-                )
-        is_named = any(name_of(end) in names for end in endings(path) if end or owner is None)
-        if FP8_COLLECTION not in path and ("params" in path or is_named):
-            return Role.PARAMETER
-        return Role.STATISTIC if np.ndim(array) else None
-
-    @functools.cache
-    def _smallest_array(owner: Node) -> Any:
-        return min((array for _, array in arrays_in(owner.source)), key=np.ndim)
+        if owner is None:
+            # This is a model beside its optimizer, which knows the names of the parameters.
+            if "params" in path or any(name_of(end) in names for end in endings(path)):
+                return Role.PARAMETER
+            return Role.STATISTIC if np.ndim(array) else None
+        field = path[len(owner.place)]
+        is_scalar = np.ndim(array) == scalar_rank(owner)
+        if owner.kind.title == TRAIN_STATE.title and field != "opt_state":
+            if field == "params" and FP8_COLLECTION not in path:
+                return Role.PARAMETER
+            return None if is_scalar else Role.STATISTIC
+        is_optimizers = field in owner.kind.inner or is_from_optax(owner.kind.cls)
+        is_moment = not is_scalar or field in owner.kind.moments
+        return Role.MOMENT if is_optimizers and is_moment else None
 
     roles = [(path, role_of(path, x), x) for path, x in arrays_in(tree) if is_inexact(x)]
     return [Held(path, role, array) for path, role, array in roles if role is not None]

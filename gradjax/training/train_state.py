@@ -29,9 +29,9 @@ from gradjax.transforms.wrapping.call import Call, Output
 class TrainState(train_state.TrainState):
     """A Flax `TrainState` that skips steps whose gradients overflow, and carries the loss scale.
 
-    Subclass it to add fields, such as batch statistics. Keep `params` in float32, and let the model
-    compute in fp16 or bf16. It reports `grad_norm`, `skipped`, `skipped_steps`, `dropped` and
-    `diverged`.
+    Subclass it to add fields, such as batch statistics. Keep `params` in float32 and let the model
+    compute in fp16 or bf16, or else see `master_weights`. It reports `grad_norm`, `skipped`,
+    `skipped_steps`, `dropped` and `diverged`.
 
     Attributes:
         step: The number of calls of `apply_gradients` that did not overflow.
@@ -67,7 +67,7 @@ class TrainState(train_state.TrainState):
 
         Args:
             apply_fn: Usually `model.apply`. It is only kept for you.
-            params: The float32 master copy of the parameters. For Flax's fp8 layers it is a dict
+            params: The parameters, usually in float32. For Flax's fp8 layers it is a dict
                 with the keys `"params"` and `"_overwrite_with_gradient"`, and `tx` sees the first.
             tx: The optimizer, with any clipping.
             loss_scale: From `dynamic_loss_scale` or `static_loss_scale`. fp16 needs one.

@@ -96,8 +96,8 @@ class Ledger:
         if operation.name == "is_finite" and site.owner == "gradjax":
             self.rejected = _merged([self.rejected, routes])
         if operation.is_primitive:
-            for fault in routes:
-                _note_use(fault, operation, results, site)
+            for fault, route in routes.items():
+                _note_use(fault, route, operation, results, site)
         return results
 
     def _new(self, kind: Kind, **fields: Any) -> Fault:
@@ -203,7 +203,9 @@ def _merged(all_routes: Sequence[Routes]) -> Routes:
     return merged
 
 
-def _note_use(fault: Fault, operation: Operation, results: Sequence[Value], site: Site) -> None:
+def _note_use(
+    fault: Fault, route: Route, operation: Operation, results: Sequence[Value], site: Site
+) -> None:
     """Records what an operation did with a fault in its operands."""
     if fault.site is None and site.frames and operation.name not in blame.HAND_ON:
         fault.site = site
@@ -213,7 +215,9 @@ def _note_use(fault: Fault, operation: Operation, results: Sequence[Value], site
         fault.opaque = fault.opaque or operation.name
     if not survives and any(result.is_float for result in results):
         fault.absorbed_by = fault.absorbed_by or operation.name
-    if not site.is_backward and fault.site and site.call != fault.site.call:
+    # What comes after the backward pass, such as the optimizer, is no part of the forward pass.
+    is_forward = not site.is_backward and not route & Route.BACKWARD
+    if is_forward and fault.site and site.call != fault.site.call:
         fault.is_used_forward = True
         if operation.name == "select_n" and not survives:
             fault.discarded_at = fault.discarded_at or site
