@@ -67,7 +67,7 @@ def decision_of(state: Tree, before: Tree = None) -> Decision:
     An optax wrapper may hold back the state inside it, whose flags then tell of an earlier call.
     Given the state from `before` the call, a drop counts only if it is new.
     """
-    earlier = {node.place: node for node in walk(read(before))}
+    earlier = {node.place: node for node in walk(read(before)) if node.kind.decision}
 
     def of_node(node: Node) -> Decision:
         own = _own(node)

@@ -93,9 +93,9 @@ class Kind:
     flow: Flow = Flow.CHANGES
     metrics: Callable[[Any], dict[str, Any]] = lambda state: {}
     by_group: Callable[[Any], tuple[Collection[str], dict[str, Any]]] | None = None
-    idle_groups: Callable[[Any], list[str]] = lambda state: []
+    idle_groups: Callable[[Any], list[str]] | None = None
     plain_norm: bool = True
-    reads_each_leaf: Callable[[Any], bool] = lambda state: False
+    reads_each_leaf: Callable[[Any], bool] | None = None
     decision: Callable[[Any], Any] | None = None
     gathered: Callable[[Any], tuple[Any, Any]] | None = None
     incident: Callable[[Any], "Incident | None"] | None = None

@@ -180,13 +180,15 @@ class Contents:
         for node, path, whole_path in moments_in(self.nodes):
             # Flax makes moments for fp8 state that `wrt` names, and they are never used.
             if whole_path in by_path and not _FP8_NAME.search(name_of(path)):
-                is_old = "count" in node.fields and node.state.count >= _FEWEST_STEPS
+                # `node.state` would bring an optimizer's other arrays to the host too.
+                counts = jax.tree.leaves(node.fields.get("count"))
+                is_old = any(node.view(count) >= _FEWEST_STEPS for count in counts)
                 zeros = self._content(by_path[whole_path]) == Content.ZEROS
                 is_zero[name_of(path[:-1] or path)].append(is_old and zeros)
         groups = [group for group, flags in is_zero.items() if all(flags)]
         has_partition = any(node.is_a(optax.PartitionState) for node in walk(self.nodes))
         for node in walk(self.nodes):
-            for group in node.kind.idle_groups(node.state) if node.kind.cls else ():
+            for group in node.kind.idle_groups(node.state) if node.kind.idle_groups else ():
                 # In a partition, a group without moments is frozen on purpose.
                 if not has_partition and group.rstrip("/0123456789") not in groups:
                     groups.append(group)

@@ -13,7 +13,7 @@ from flax.training import train_state
 from jax.sharding import PartitionSpec as P
 
 import gradjax
-from gradjax.reporting import contents
+from gradjax.reporting import contents, diagnosis
 from tests.helpers import mesh_of, on_devices, once, place
 
 HEALTHY = "No step has been dropped."
@@ -271,3 +271,12 @@ def test_a_group_that_has_lost_its_gradient_is_dated():
 def test_a_loss_that_is_no_longer_finite_is_dated():
     history = {"loss": np.where(STEPS > 900, np.nan, losses(0))}
     assert "has not been finite since step 901" in gradjax.explain(state_of(), history=history)
+
+
+@pytest.mark.parametrize("tx", [optax.amsgrad(0.1), optax.contrib.schedule_free_adamw(0.1)])
+def test_no_array_of_the_parameters_size_comes_to_the_host(tx, monkeypatch):
+    state = state_of(gradjax.accumulate(gradjax.track_layers(tx), 2), {"w": jnp.ones((9, 99))})
+    sizes = []
+    monkeypatch.setattr(diagnosis, "on_host", lambda x: sizes.append(np.size(x)) or np.asarray(x))
+    assert gradjax.explain(state) == HEALTHY
+    assert 0 < max(sizes) < 99

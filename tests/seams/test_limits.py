@@ -98,6 +98,8 @@ def test_an_attribute_named_value_keeps_its_name(cls):
     close(gradjax.global_norm(grads, weights=weights), 5)
     state = state.apply_gradients(grads={"block": {"attention": cls(3.0, 4.0, np.nan)}})
     assert "leaves:\n  block/attention/value\n" in gradjax.explain(state)
+    check = gradjax.check_numerics(lambda heads: 2 * heads.value)
+    assert check(cls(*jnp.array([3, 4, np.nan]))).origin.path == "heads/value"
 
 
 def test_the_names_in_a_state_keep_their_saved_form():

@@ -174,13 +174,18 @@ def test_in_an_nnx_optimizer(name, tx):
 @pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map", "unchecked"])
 def test_sharded_like_one_device(name, mode):
     mesh = mesh_of(mode == "explicit", a=2, b=2)
-    needs_specs = (mode == "unchecked" or name == "adaptive") and name != "value"
+    needs_specs = (mode == "unchecked" or name == "adaptive") and name not in ("value", *ROUNDING)
     tx = TRANSFORMS[name](**{"sharded_over": SPECS} if needs_specs else {})
     init = tx.init
     update = tx.update
     if mode in ("shard_map", "unchecked"):
         state_specs = optax.tree.map_params(
-            tx, lambda _, spec: spec, tx.init(PARAMS), SPECS, transform_non_params=lambda _: P()
+            tx,
+            lambda leaf, spec: None if leaf is None else spec,
+            tx.init(PARAMS),
+            SPECS,
+            transform_non_params=lambda _: P(),
+            is_leaf=lambda node: node is None and name == "master_weights",
         )
 
         def init(params):

@@ -18,7 +18,7 @@ from jax.tree_util import GetAttrKey, KeyPath, keystr
 from gradjax.core import checks
 from gradjax.core.loss_scale import LossScale
 from gradjax.core.states import find
-from gradjax.core.trees import name_of
+from gradjax.core.trees import name_of, named_leaves
 from gradjax.reporting.numerics import jaxprs
 from gradjax.reporting.numerics.execution import is_float
 from gradjax.training.train_state import TrainState
@@ -75,8 +75,10 @@ class _Flat:
         self._places = [place for place, (path, item) in enumerate(items) if _is_traced(path, item)]
         self.arrays = [self._items[place] for place in self._places]
         self.arrays += [array for _, array in variables]
-        self.paths = [_words(items[place][0]) for place in self._places]
-        self.paths += [_words(items[path[0].key][0] + path[1:]) for path, _ in variables]
+        numbered = jax.tree.unflatten(self._structure, range(len(items)))
+        paths = [path for path, _ in named_leaves(numbered, is_leaf=None)]
+        self.paths = [paths[place] for place in self._places]
+        self.paths += [paths[path[0].key] + _words(path[1:]) for path, _ in variables]
 
     def rebuilt(self, arrays: Sequence[Any]) -> tuple[Any, dict[int, Any]]:
         """A copy of the tree around other arrays, and the NNX objects in that copy."""
@@ -160,7 +162,7 @@ def _is_traced(path: KeyPath, item: Any) -> bool:
 
 
 def _words(path: KeyPath) -> tuple[str, ...]:
-    """The keys of a path, without the one that leads into a boxed variable."""
+    """The keys of a path in an `nnx.State`, without the one that leads into a variable."""
     return tuple(keystr((key,), simple=True) for key in path if key != GetAttrKey("value"))
 
 

@@ -206,8 +206,7 @@ def _one_for_each_line(faults: Sequence[Fault]) -> list[Fault]:
 def _largest_leaves(dropping: Sequence[GuardState], program: Program, ledger: Ledger) -> list[str]:
     """The guard hands all leaves to one call. If none fits, the guard's own flags must do."""
     for guard in dropping or program.old_guards:
-        text = np.asarray(guard.leaf_names)
-        names = decode_names(text.reshape(-1, text.shape[-1])[0])
+        names = decode_names(np.asarray(guard.leaf_names))
         for sizes in reversed(ledger.huge_calls):
             if len(sizes) == len(names):
                 return [names[int(np.argmax(sizes))]]

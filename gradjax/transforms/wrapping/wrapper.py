@@ -166,9 +166,9 @@ def _in_plain_dtypes(updates: Tree, update: Any, call: Call, state: Tree) -> Tre
 def _reads_each_leaf(state: Tree) -> bool:
     """Whether a transform in `state` needs each leaf's norm, or the norm of only some leaves."""
     for node in walk(read(state)):
-        if node.kind.cls is not None:
-            is_masked = any(outer.is_a(optax.MaskedState) for outer in node.outer)
-            takes_partial_norm = is_masked and "grad_norm" in node.kind.metrics(node.state)
-            if takes_partial_norm or node.kind.reads_each_leaf(node.state):
-                return True
+        if node.kind.reads_each_leaf and node.kind.reads_each_leaf(node.state):
+            return True
+        is_masked = node.kind.cls and any(outer.is_a(optax.MaskedState) for outer in node.outer)
+        if is_masked and "grad_norm" in node.kind.metrics(node.state):
+            return True
     return False
