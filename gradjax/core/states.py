@@ -86,11 +86,12 @@ def read(
     def visit(source: Tree, place: Path, outer: tuple[Node, ...]) -> Iterator[Node]:
         fields = fields_of(source) or {}
         if is_chain(source, fields):
-            for number in sorted(map(int, fields)):
-                if number and str(number - 1) not in fields:
+            for name in sorted(fields, key=int):
+                before = str(int(name) - 1)
+                if int(name) and before not in fields:
                     # An `nnx.State` leaves out a member that has no arrays.
-                    yield from visit(None, (*place, str(number - 1)), outer)
-                yield from visit(fields[str(number)], (*place, str(number)), outer)
+                    yield from visit(None, (*place, before), outer)
+                yield from visit(fields[name], (*place, name), outer)
             return
         kind = kind_of(source, fields) or _foreign(source, fields, foreign_fields)
         node = Node(place, kind, source, fields, outer, view)

@@ -122,7 +122,7 @@ class Contents:
                 "0, and at its eps."
             )
         else:
-            cause = "A gradient or the optimizer made them, and no guard was there to skip it."
+            cause = "A gradient or the optimizer made them."
         cure = (
             "Skipping steps cannot repair them. Go back to an earlier state, on which "
             "gradjax.check_numerics(train_step)(state, batch) finds the line."

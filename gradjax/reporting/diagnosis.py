@@ -13,7 +13,7 @@ from gradjax.core.loss_scale import LossScale
 from gradjax.core.registry import Rank
 from gradjax.core.sharding.types import on_host
 from gradjax.core.states import Node, outermost, read, walk
-from gradjax.core.trees import Path, Tree, name_of
+from gradjax.core.trees import Path, Tree, name_of, shared_depth
 from gradjax.reporting import trends
 from gradjax.reporting.contents import Contents, Held, Role, held_in
 from gradjax.reporting.history import History
@@ -57,10 +57,10 @@ def explain(state: Tree, *, history: Any = None) -> str:
     runs = list(outermost(nodes, lambda node: node.kind.incident or _can_mark(node)))
     held = held_in(state, nodes)
     if len(runs) == 1:
-        return _of_run(runs[0], held, history, has_model=_has_model(held)).text
+        return _of_run(runs[0], (), held, history, has_model=_has_model(held)).text
 
-    # A history, and a model that lies beside its optimizer, could belong to any of the runs.
-    homes = [_home_of(run) for run in runs]
+    # A history, and a model that lies in no run's home, could belong to any of the runs.
+    homes = [_home_of(run, runs) for run in runs]
     apart = [own for own in held if not any(_lies_in(own, home) for home in homes)]
     general = Contents(apart, [], (), (), ()).not_finite()
     if history is not None:
@@ -74,7 +74,9 @@ def explain(state: Tree, *, history: Any = None) -> str:
             "gradjax.TrainState, gradjax.skip_nonfinite or gradjax.skip_spikes."
         )
     verdicts = {
-        name_of(home): _of_run(run, [x for x in held if _lies_in(x, home)], None, _has_model(held))
+        name_of(home): _of_run(
+            run, home, [x for x in held if _lies_in(x, home)], None, _has_model(held)
+        )
         for run, home in zip(runs, homes, strict=True)
     }
     troubled = sorted(
@@ -119,9 +121,10 @@ def _marks(node: Node) -> np.ndarray:
     return np.zeros_like(on_host(min(jax.tree.leaves(node.source), key=np.ndim)), bool)
 
 
-def _home_of(run: Node) -> Path:
-    """The place of the train state or optimizer that holds the run."""
-    return run.place[:-1] if run.place[-1:] == ("opt_state",) else run.place
+def _home_of(run: Node, runs: list[Node]) -> Path:
+    """The largest part of the tree that holds this run and no other, and so may hold its model."""
+    shared = max(shared_depth(run.place, other.place) for other in runs if other is not run)
+    return run.place[: shared + 1]
 
 
 def _lies_in(held: Held, home: Path) -> bool:
@@ -132,11 +135,10 @@ def _has_model(held: list[Held]) -> bool:
     return any(own.role is not Role.MOMENT for own in held)
 
 
-def _of_run(run: Node, held: list[Held], history: Any, has_model: bool) -> _Verdict:
+def _of_run(run: Node, home: Path, held: list[Held], history: Any, has_model: bool) -> _Verdict:
     """The verdict on all members of a run. Those that agree, as replicas do, are told as one."""
     members = _marks(run).shape
     series = None if history is None else History.of(history, members)
-    home = _home_of(run) if all(_lies_in(own, _home_of(run)) for own in held) else ()
     alike = defaultdict(list)
     for member in np.ndindex(members):
         seen = run.seen_as(functools.partial(_part_of, member))

@@ -45,7 +45,7 @@ def metrics(state: Tree) -> dict[str, Array]:
     if not figures:
         checks.has_arrays("state", state)
     found = _keyed(figures, depth=0)
-    if isinstance(state, Mapping) and nodes and nodes[0].kind.cls is None:
+    if isinstance(state, Mapping) and not nodes[0].place and nodes[0].kind.cls is None:
         for name in dict.fromkeys(node.place[0] for node, _ in figures):
             own = [(node, values) for node, values in figures if node.place[0] == name]
             found = {f"{name}/{key}": x for key, x in _keyed(own, depth=1).items()} | found

@@ -59,7 +59,7 @@ def test_each_kind_of_array_is_called_what_it_is():
         "Batch statistics.*: extra/b/w\\.", gradjax.explain(state_of(extra=spoiled(ONES)))
     )
     plain = train_state.TrainState.create(apply_fn=None, params=spoiled(ONES), tx=SGD)
-    assert re.match("The parameters .*: params/b/w\\.\n.*no guard", gradjax.explain(plain))
+    assert re.match("The parameters .*: params/b/w\\.\nA gradient or", gradjax.explain(plain))
 
 
 def test_infinities_that_are_meant_are_no_finding():
@@ -152,6 +152,12 @@ def test_the_state_that_diverged_is_named_first():
     with pytest.raises(FloatingPointError, match=r"^The trouble is in generator\.\n"):
         gradjax.raise_if_diverged(states)
     assert gradjax.explain({"critic": state_of(), "generator": state_of()}) == HEALTHY
+
+
+def test_a_model_belongs_to_the_optimizer_beside_it():
+    tx = gradjax.skip_nonfinite(SGD)
+    pairs = {"01": (ONES, tx.init(ONES)), "02": (spoiled(ONES), tx.init(ONES))}
+    assert re.search("In 02:\nThe parameters .*: 0/b/w.\n.*optimizer made", gradjax.explain(pairs))
 
 
 @pytest.mark.parametrize("explicit", [False, True])

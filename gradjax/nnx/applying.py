@@ -1,0 +1,119 @@
+"""Taking a step with an `nnx.Optimizer`."""
+
+import functools
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from flax import nnx
+from jax import Array
+
+from gradjax.core import fp8
+from gradjax.core.decision import decision_of
+from gradjax.core.gradient_stats import GradientStats
+from gradjax.core.loss_scale import scale_growth
+from gradjax.core.numerics import counted
+from gradjax.core.states import find, map_nodes
+from gradjax.core.trees import (
+    Tree,
+    name_of,
+    named_leaves,
+    with_leaves,
+)
+from gradjax.nnx.gradients import is_fp8
+from gradjax.nnx.layer import NormalizerStat
+from gradjax.transforms.spike_skipping import SPIKE_STATES
+from gradjax.transforms.wrapping.branching import select
+from gradjax.transforms.wrapping.call import Call, Output
+from gradjax.transforms.wrapping.wrapper import run_transform
+
+
+def apply_gradients(
+    model: Any,
+    optimizer: nnx.Optimizer,
+    grads: Tree,
+    *,
+    stats: GradientStats | None = None,
+    extra_args: Mapping[str, Any] | None = None,
+) -> None:
+    """`optimizer.update(model, grads)`, done as `TrainState.apply_gradients` does it.
+
+    It is faster, because the updates are added where they are computed and never stored. On a
+    dropped step, an overflow or a spike, the model's batch statistics, normalizers and fp8 state
+    go back to what they were before `value_and_grad`. `optimizer.step` does not count overflows.
+    fp8 state among the gradients is assigned, and never reaches `tx`.
+
+    Args:
+        model: The one that `value_and_grad` was given. It changes in place.
+        optimizer: With `skip_nonfinite` as its outermost wrapper. It changes in place.
+        grads: Unscaled, as `value_and_grad` returns them.
+        stats: From `value_and_grad`. It holds the earlier statistics, and reaches `tx` as an extra
+            argument.
+        extra_args: Further keywords for `tx.update`, such as `{"value": loss}`.
+    """
+    # Before Flax 0.12.8 an optimizer has no mode of traversal.
+    state_of = functools.partial(nnx.state, graph=getattr(optimizer, "graph", None))
+    trained = nnx.All(optimizer.wrt, nnx.Not(is_fp8))
+    params = nnx.as_pure(state_of(model, trained))
+    opt_state = _without(state_of(model, nnx.All(optimizer.wrt, is_fp8)), optimizer.opt_state)
+    extra_args = nnx.as_pure(dict(extra_args or {}))
+    # Gradients from `nnx.grad` bring the fp8 state with them, and have not assigned it yet.
+    new_fp8_state = fp8.state_leaves(state_of(grads, is_fp8))
+    if stats is not None:
+        extra_args = {"stats": stats.replace(earlier_statistics=None, fp8_state=None), **extra_args}
+        new_fp8_state |= fp8.state_leaves(stats.fp8_state)
+    grads = nnx.as_pure(state_of(grads, trained))
+    call = Call(grads, params, extra_args, Output.new_params(params), fp8_state=new_fp8_state)
+    params, new_opt_state = run_transform(optimizer.tx, call, opt_state)
+
+    decision = decision_of(new_opt_state, opt_state)
+    statistics = _statistics_after(decision.dropped, state_of(model), stats, opt_state)
+    nnx.update(model, params, *statistics)
+    fp8_variables = state_of(model, is_fp8)
+    assigned = fp8.state_leaves(fp8_variables)
+    assigned = select(decision.dropped, assigned, assigned | new_fp8_state)
+    assigned = fp8.in_new_loss_scale(assigned, scale_growth(opt_state, new_opt_state))
+    nnx.update(model, with_leaves(fp8_variables, assigned))
+    nnx.update(optimizer.opt_state, state_of(new_opt_state))
+    optimizer.step[...] = counted(optimizer.step[...], ~decision.overflowed)
+
+
+def _without(fp8_variables: nnx.State, opt_state: Tree) -> Tree:
+    """The pure `opt_state`, without the moments that Flax has made for those variables."""
+    paths = {path for path, _ in nnx.to_flat_state(fp8_variables)}
+
+    def thinned(moments: nnx.State) -> nnx.State:
+        return nnx.filter_state(moments, lambda path, _: path not in paths)
+
+    return nnx.as_pure(map_nodes(thinned, opt_state, nnx.State) if paths else opt_state)
+
+
+def _statistics_after(
+    dropped: Array, variables: nnx.State, stats: GradientStats | None, opt_state: Tree
+) -> list[nnx.State]:
+    """The model's statistics as they are now, or as `stats` remembers them if `dropped`."""
+    if stats is None or stats.earlier_statistics is None:
+        has_statistics = jax.tree.leaves(
+            nnx.filter_state(variables, (nnx.BatchStat, NormalizerStat))
+        )
+        if has_statistics and find(opt_state, SPIKE_STATES):
+            warnings.warn(
+                "A spike that skip_spikes drops will stay in the model's batch statistics. Pass "
+                "stats= from gradjax.nnx.value_and_grad to apply_gradients.",
+                stacklevel=3,
+            )
+        return []
+    current = dict(named_leaves(variables))
+    unknown = [
+        path
+        for part in stats.earlier_statistics
+        for path, _ in named_leaves(part)
+        if path not in current
+    ]
+    if unknown:
+        raise ValueError(
+            f"stats= holds the statistic '{name_of(unknown[0])}', which this model does not have. "
+            "Pass the same model that gradjax.nnx.value_and_grad was given."
+        )
+    return [select(dropped, part, with_leaves(part, current)) for part in stats.earlier_statistics]
