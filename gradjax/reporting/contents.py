@@ -5,7 +5,7 @@ import enum
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -203,24 +203,29 @@ def _listed(names: Iterable[str]) -> str:
 
 def _content_of(array: Any, depth: int) -> np.ndarray:
     """The `Content` for each index of the first `depth` axes. No array leaves its devices."""
-    if not isinstance(array, jax.Array):
-        return _content(np.asarray(array), depth, np)
+    if not isinstance(array, jax.Array) or [d.platform for d in array.devices()] == ["cpu"]:
+        return _in_host_memory(np.asarray(array), depth)
     if array.is_fully_addressable:
         return np.asarray(_on_device(array, depth))
     # A program over all hosts would hang unless each of them asked, so each reads its own shards.
     return np.max([_on_device(shard.data, 0) for shard in array.addressable_shards])
 
 
+def _in_host_memory(array: np.ndarray, depth: int) -> np.ndarray:
+    """NumPy has read such an array before XLA would have compiled a program for its shape."""
+    axes = tuple(range(depth, array.ndim))
+    if np.isfinite(array).all():
+        return (array != 0).any(axes).astype(np.int8)
+    return _of_each_value(array, np).max(axes, initial=0)
+
+
 @functools.partial(jax.jit, static_argnums=1)
 def _on_device(array: jax.Array, depth: int) -> jax.Array:
-    return _content(types.for_arithmetic(array), depth, jax.numpy)
+    contents = _of_each_value(types.for_arithmetic(array), jax.numpy)
+    return contents.max(tuple(range(depth, array.ndim)), initial=0)
 
 
-def _content(array: Any, depth: int, xp: Any) -> Any:
-    def tests() -> Iterator[Any]:
-        yield array != 0
-        yield ~xp.isfinite(array)
-        yield ~xp.isfinite(array) & (array != -np.inf)
-
-    axes = tuple(range(depth, array.ndim))
-    return sum(xp.any(test, axis=axes).astype(np.int8) for test in tests())
+def _of_each_value(array: Any, xp: Any) -> Any:
+    is_bad = ~xp.isfinite(array)
+    # Each test that holds takes the value one `Content` further.
+    return sum(test.astype(np.int8) for test in (array != 0, is_bad, is_bad & (array != -np.inf)))
