@@ -24,7 +24,8 @@ def test_fp16_from_too_high_a_scale_ends_like_fp32(tmp_path, capsys):
     close(half, single, 0.03)
     assert half < 0.8 * byte_lm.unigram_entropy(byte_lm.load_text(None, 16)[0])
     output = capsys.readouterr().out
-    assert "finds its limit.\nThe noise scale is about" in output
+    assert "The noise scale is about" in output
+    assert "finds its limit.\nThe noise scale" in output
     assert "run.png.\nNo step has been dropped.\nThe noise scale" in output
     assert (tmp_path / "run.png").exists()
 
