@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from gradjax.core.trees import is_key
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _LARGEST = float(np.finfo(np.float32).max)
@@ -161,5 +163,5 @@ def _is_scheduled_zero(value: Any) -> bool:
 
 def _is_number(value: Any) -> bool:
     if isinstance(value, (jax.Array, np.ndarray, np.generic)):
-        return value.ndim == 0 and not jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        return value.ndim == 0 and not is_key(value)
     return isinstance(value, (int, float))

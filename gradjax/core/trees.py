@@ -37,6 +37,11 @@ def is_gradient(path: Path, leaf: Any) -> bool:
     return is_inexact(leaf) and FP8_COLLECTION not in path
 
 
+def is_key(leaf: Any) -> bool:
+    """Whether the leaf is an array of typed random keys."""
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def is_none(node: Any) -> bool:
     """An `is_leaf` under which a missing gradient keeps its place."""
     return node is None

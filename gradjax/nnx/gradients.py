@@ -20,6 +20,7 @@ from gradjax.core.trees import (
     Tree,
     gradients,
     is_fp8_variable,
+    is_key,
     name_of,
     named_leaves,
 )
@@ -172,7 +173,7 @@ def _salted(variables: Tree, rng: Array) -> Tree:
     salt = jax.random.bits(rng, dtype=jnp.uint32)
 
     def fold(keys: Array) -> Array:
-        if not jnp.issubdtype(keys.dtype, jax.dtypes.prng_key):
+        if not is_key(keys):
             return keys
         return jax.vmap(jax.random.fold_in, (0, None))(keys.ravel(), salt).reshape(keys.shape)
 

@@ -12,7 +12,7 @@ from gradjax.core.numerics import widen
 from gradjax.core.prefix import Prefix
 from gradjax.core.sharding import collectives, types
 from gradjax.core.sharding.types import Axes
-from gradjax.core.trees import Path, Tree, is_inexact, map_named, name_of
+from gradjax.core.trees import Path, Tree, is_inexact, is_key, map_named, name_of
 
 _MERGED = ("mean", "sum", "max")
 _LOCAL = ("stack", "concat")
@@ -121,7 +121,7 @@ def merge_carry(new: Tree, old: Tree, share: Array, axes: Axes) -> Tree:
         shared = types.without(axes, types.varying(before))
         if not shared:
             return after
-        if jnp.issubdtype(after.dtype, jax.dtypes.prng_key):
+        if is_key(after):
             key_data = collectives.pmax(jax.random.key_data(after), shared)
             return jax.random.wrap_key_data(key_data, impl=jax.random.key_impl(after))
         if not is_inexact(after):

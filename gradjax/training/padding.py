@@ -18,7 +18,7 @@ from jax import Array, lax
 from gradjax.core.sharding import collectives, types
 from gradjax.core.sharding.traffic import Traffic
 from gradjax.core.sharding.types import Axes
-from gradjax.core.trees import Tree
+from gradjax.core.trees import Tree, is_key
 from gradjax.training.slicing import Weights
 
 
@@ -48,7 +48,7 @@ class Padding:
 
         sent = traffic().inputs_sent_over(mapped)
         arrays = array_leaves(microbatch)
-        private = [index for index, x in enumerate(arrays) if index not in sent and not _is_key(x)]
+        private = [index for index, x in enumerate(arrays) if index not in sent and not is_key(x)]
         borrowed = _borrow_if_empty([arrays[index] for index in private], weight, weights.axes)
         for index, array in zip(private, borrowed, strict=True):
             arrays[index] = array
@@ -73,10 +73,6 @@ def with_array_leaves(microbatch: Tree, arrays: list[Array]) -> Tree:
     """The microbatch with new `array_leaves`."""
     remaining = iter(arrays)
     return jax.tree.map(lambda x: next(remaining) if isinstance(x, Array) else x, microbatch)
-
-
-def _is_key(array: Array) -> bool:
-    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 def _borrow_if_empty(arrays: list[Array], weight: Array, axes: Axes) -> list[Array]:

@@ -15,7 +15,7 @@ from gradjax.core.optax_states import SCHEDULE, TRAIN_STATE
 from gradjax.core.registry import kind_of
 from gradjax.core.sharding.types import is_readable, on_host
 from gradjax.core.states import fields_of, is_chain, with_arrays
-from gradjax.core.trees import Path, Tree, name_of
+from gradjax.core.trees import Path, Tree, is_key, name_of
 from gradjax.training.adoption import carrying, remainders
 from gradjax.training.adoption.matching import match
 from gradjax.training.adoption.parts import Leaf, Part, parts_of
@@ -221,13 +221,9 @@ def _fits(saved: Leaf, fresh: Leaf, may_go: bool) -> bool:
     return saved_shape == fresh_shape
 
 
-def _is_key(array: Any) -> bool:
-    return hasattr(array, "dtype") and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
-
-
 def _with_key_type(saved: Any, fresh: Any) -> Any:
     """A random key may have been saved as its plain numbers."""
-    if _is_key(fresh) and not _is_key(saved):
+    if is_key(fresh) and not is_key(saved):
         return jax.random.wrap_key_data(saved, impl=jax.random.key_impl(fresh))
     return saved
 
@@ -240,7 +236,7 @@ def _like(saved: Any, fresh: Any) -> Array:
     is_free = not getattr(fresh, "committed", True) and not getattr(array, "committed", False)
     array = jax.device_put(array, None if is_free else sharding)
     dtype = fresh.dtype if hasattr(fresh, "dtype") else jnp.result_type(fresh)
-    return array if _is_key(array) else jnp.asarray(array, dtype)
+    return array if is_key(array) else jnp.asarray(array, dtype)
 
 
 def _started(leaf: Leaf, count: Any) -> Any:

@@ -180,9 +180,14 @@ class _StochasticRounding(Rounding):
         return found
 
 
-def _hashed(x: Array) -> Array:
+def _mixed(x: Array) -> Array:
+    """The hash without its last step, which changes only the lower bits."""
     x = (x ^ (x >> 16)) * _FIRST
-    x = (x ^ (x >> 15)) * _SECOND
+    return (x ^ (x >> 15)) * _SECOND
+
+
+def _hashed(x: Array) -> Array:
+    x = _mixed(x)
     return x ^ (x >> 16)
 
 
@@ -196,6 +201,4 @@ def _random_bits(offset: Array, salt: Array, shape: tuple[int, ...]) -> Array:
     for axis, size in enumerate(shape):
         index = index * np.uint32(size) + lax.broadcasted_iota(jnp.uint32, shape, axis)
     # With the salt as its stride, the noise of one step is no shifted copy of another's.
-    x = index * salt + offset
-    x = (x ^ (x >> 16)) * _FIRST
-    return (x ^ (x >> 15)) * _SECOND
+    return _mixed(index * salt + offset)

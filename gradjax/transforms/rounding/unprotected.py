@@ -26,8 +26,9 @@ def is_narrow(leaf: Any) -> bool:
 
 def warn_if_unprotected(state: Tree, params: Tree) -> None:
     """Warns if the optimizer with this state would round the updates of `params` away."""
-    narrow = any(map(is_narrow, jax.tree.leaves(params)))
-    leaves = dict(arrays_in(params)) if narrow else {}
+    if not any(map(is_narrow, jax.tree.leaves(params))):
+        return
+    leaves = dict(arrays_in(params))
     if paths := unprotected(read(state), leaves):
         others = f" and {len(paths) - 1} others" if len(paths) > 1 else ""
         warnings.warn(
