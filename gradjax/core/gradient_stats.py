@@ -52,6 +52,18 @@ class Spread(struct.PyTreeNode):
             most_samples=tuple(self.most_samples[place] for place in chosen),
         )
 
+    def with_zeros_for(self, paths: Sequence[Path]) -> "Spread":
+        """The spread with further leaves, whose gradient was zero in every sample."""
+        paths = [path for path in paths if path not in self.paths]
+        zeros = jnp.zeros(len(paths), jnp.float32)
+        return self.replace(
+            mean_square=jnp.append(self.mean_square, zeros),
+            deviation=jnp.append(self.deviation, zeros),
+            samples=jnp.append(self.samples, zeros + jnp.max(self.samples, initial=0)),
+            paths=(*self.paths, *paths),
+            most_samples=self.most_samples + (max(self.most_samples, default=1),) * len(paths),
+        )
+
 
 class GradientStats(struct.PyTreeNode):
     """The third result of `value_and_grad`. Under `jit`, what is not used is not computed.

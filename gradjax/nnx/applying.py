@@ -23,7 +23,7 @@ from gradjax.core.trees import (
 )
 from gradjax.nnx.gradients import is_fp8
 from gradjax.nnx.layer import NormalizerStat
-from gradjax.transforms.spike_skipping import SPIKE_STATES
+from gradjax.transforms.spike_state import SPIKE_STATES
 from gradjax.transforms.wrapping.branching import select
 from gradjax.transforms.wrapping.call import Call, Output
 from gradjax.transforms.wrapping.wrapper import run_transform

@@ -1,7 +1,6 @@
 """The guard: it skips steps that overflow, moves the loss scale and marks a run as diverged."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -40,7 +39,7 @@ from gradjax.transforms.guard_state import (
 )
 from gradjax.transforms.rounding.unprotected import warn_if_unprotected
 from gradjax.transforms.wrapping import context
-from gradjax.transforms.wrapping.agreement import agreed_finite, agreed_norm
+from gradjax.transforms.wrapping.agreement import agreed_finite, agreed_norm, given_losses
 from gradjax.transforms.wrapping.branching import branch
 from gradjax.transforms.wrapping.call import Call, Steps
 from gradjax.transforms.wrapping.wrapper import Wrapper
@@ -139,8 +138,10 @@ class SkipNonfinite(Wrapper):
         peers = layout.peers(call.grads)
         measured = self.measure(call, state)
         norm = agreed_norm(measured, peers)
-        loss_status = _loss_status(call.extra_args, peers)
-        spares_scale = _spares_scale(loss_scale, loss_status, call.extra_args)
+        loss = next(iter(given_losses(call.extra_args, inner_state).values()), None)
+        loss = getattr(call.extra_args.get("stats"), "loss", loss)
+        loss_status = _loss_status(loss, peers)
+        spares_scale = _spares_scale(loss_scale, loss, loss_status)
         finite = jnp.isfinite(norm) & agreed_finite(call.fp8_state, peers) & ~spares_scale
 
         number = optax.safe_increment(guard.attempted_steps)
@@ -237,21 +238,18 @@ def _streak(streak: Array, finite: Array, inner_before: Tree, inner_after: Tree)
     return jnp.where(~finite | inner.dropped, optax.safe_increment(streak), held)
 
 
-def _loss_status(extra_args: Mapping[str, Any], peers: Axes) -> Array:
-    loss: Any = getattr(extra_args.get("stats"), "loss", extra_args.get("value"))
+def _loss_status(loss: Any, peers: Axes) -> Array:
     if not is_inexact(loss):
         return jnp.full((), LOSS_UNKNOWN, jnp.int32)
     worst = collectives.worst(jnp.sum(jnp.abs(loss), dtype=jnp.float32), peers)
     return jnp.where(jnp.isfinite(worst), LOSS_FINITE, LOSS_NOT_FINITE).astype(jnp.int32)
 
 
-def _spares_scale(
-    loss_scale: LossScale | None, loss_status: Array, extra_args: Mapping[str, Any]
-) -> Array:
+def _spares_scale(loss_scale: LossScale | None, loss: Any, loss_status: Array) -> Array:
     """Whether `keep_on_bad_loss` applies: the step is skipped, and the scale stays as it is."""
     if loss_scale is None or not loss_scale.keep_on_bad_loss:
         return jnp.zeros((), bool)
-    if extra_args.get("stats") is None and extra_args.get("value") is None:
+    if loss is None:
         raise ValueError(
             "keep_on_bad_loss=True needs the loss. Pass stats= from gradjax.value_and_grad with "
             "the gradients, or the loss as the extra argument value=."

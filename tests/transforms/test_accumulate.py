@@ -295,3 +295,42 @@ def test_the_call_that_added_the_most_goes_by_weight_times_norm():
     pairs = jnp.array([[1.0, 1]] * 6 + [[90, 1], [50, 4], [1, 9]])
     state = gradjax.TrainState.create(apply_fn=None, params=jnp.zeros(()), tx=tx)
     assert "Step 8 added the most" in gradjax.explain(jax.lax.scan(call, state, pairs)[0])
+
+
+@pytest.mark.parametrize("missing", [{"a": None, "b": 1.0}, {"b": 1.0}])
+def test_a_missing_gradient_counts_as_zero(missing):
+    optimizer = optax.chain(gradjax.track_noise_scale(decay=0), optax.sgd(1.0, momentum=0.0))
+    tx = gradjax.accumulate(optimizer, 2)
+    state = tx.init({"a": 0.0, "b": 0.0})
+    large = {"a": 100.0, "b": 1.0}
+    small = {"a": 2.0, "b": 1.0}
+    for batch, mean in [((large, large), 100), ((missing, small), 1), ((small, missing), 1)]:
+        for grads in batch:
+            updates, state = jax.jit(tx.update)(grads, state)
+        close(updates, {"a": -mean, "b": -1})
+    close(gradjax.noise_estimate(state).variance, noise64([[2, 1], [0, 1]], [1, 1])[1])
+
+
+def test_a_parameter_without_any_gradient_stays_under_weight_decay():
+    params = {"frozen": jnp.ones(2, jnp.bfloat16), "w": jnp.ones(2, jnp.bfloat16)}
+    tx = gradjax.accumulate(optax.chain(optax.add_decayed_weights(0.5), optax.sgd(1.0)), 1)
+    updates, _ = once(tx, {"frozen": None, "w": params["w"]}, params)
+    close(updates, {"frozen": [0, 0], "w": [-1.5, -1.5]})
+
+
+def test_a_mean_in_float64_has_its_precision():
+    with jax.enable_x64():
+        grads = random_tree(0, (7, 3), np.float64)
+        tx = gradjax.accumulate(optax.sgd(1.0), 7)
+        state = tx.init(grads[0])
+        for grad in grads:
+            update, state = tx.update(grad, state)
+    close(update, -grads.mean(0), 1e-14)
+
+
+def test_a_value_fn_is_refused_only_where_it_is_called():
+    w = jnp.ones(2)
+    extra_args = {"value": 2.0, "grad": w, "value_fn": jnp.sum}
+    close(once(gradjax.accumulate(optax.adam(0.1), 1), w, w, **extra_args)[0], [-0.1, -0.1])
+    with pytest.raises(ValueError, match="cannot pass value_fn= on"):
+        once(gradjax.accumulate(optax.lbfgs(), 2), w, w, **extra_args)

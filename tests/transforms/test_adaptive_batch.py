@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import gradjax
-from gradjax.transforms.spike_skipping import with_batch_size
+from gradjax.transforms.spike_state import with_batch_size
 from tests.helpers import close, identical, once
 
 CALL_SIZE = 4
@@ -162,3 +162,13 @@ def test_the_bar_for_spikes_rises_with_the_root_of_a_shrinking_batch(size, next_
         _, state = tx.update(norm, state)
     _, state = tx.update(1.0, with_batch_size(state, size, next_size))
     close(gradjax.metrics(state)["skip_threshold"], rise * (2 + np.sqrt(2)))
+
+
+@pytest.mark.parametrize("outliers", [[0], [1], [0, 2], [1, 3, 5]])
+def test_outliers_among_the_first_batches_are_forgotten(outliers):
+    factors = np.ones(60)
+    factors[outliers] = 1000
+    tx = gradjax.adaptive_batch(optax.sgd(1.0), max_every=64)
+    state, seen = drive(tx, np.full(60, 4), factors)
+    close(gradjax.noise_estimate(state).noise_scale, 4, 0.1)
+    assert seen["calls_per_update"][-1] <= 3

@@ -13,18 +13,19 @@ import optax
 from jax import Array
 
 from gradjax.core import checks
-from gradjax.core.numerics import LARGEST_COUNT, as_count, at_least_zero, float32
+from gradjax.core.numerics import LARGEST_COUNT, as_count, at_least_zero, counted, float32
 from gradjax.core.optax_states import GATHERS_CALLS
 from gradjax.core.registry import declare
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.states import find
 from gradjax.core.trees import Scalar, Tree
-from gradjax.transforms.batching.accumulate import ACCUMULATE, Gathered, Gathering
+from gradjax.transforms.batching.accumulate import ACCUMULATE
 from gradjax.transforms.batching.batch import Batch, BatchCounts
+from gradjax.transforms.batching.gathering import Gathered, Gathering
 from gradjax.transforms.noise.estimate import SteeringNoiseState
 from gradjax.transforms.noise.tracker import Tracker
 from gradjax.transforms.noise.transforms import AdaScaleState
-from gradjax.transforms.spike_skipping import with_batch_size
+from gradjax.transforms.spike_state import with_batch_size
 from gradjax.transforms.wrapping.call import Call
 
 # An update closes this share of the gap between the logarithms of the batch and of its target.
@@ -139,16 +140,18 @@ class _AdaptiveBatch(Gathering):
     tracker: Tracker
 
     def start(self, params: Tree) -> AdaptiveBatchState:
-        state = self.without_calls(params, self.min_every)
-        self._check_scalable(state.inner_state)
+        batch, batch_counts, inner_state = self.without_calls(params, self.min_every)
+        self._check_scalable(inner_state)
         if self.lr_multiplier is not None:
             first = self.lr_multiplier(jnp.ones((), jnp.int32))
             checks.require("lr_multiplier(1)", first, math.isfinite, "a finite number")
             _warn_if_absolute(self.lr_multiplier)
         elif self._can_grow:
-            _warn_if_scheduled(state.inner_state)
+            _warn_if_scheduled(inner_state)
         return AdaptiveBatchState(
-            *state,
+            batch=batch,
+            batch_counts=batch_counts,
+            inner_state=inner_state,
             steering=SteeringNoiseState(*self.tracker.init(params)),
             exact_every=jnp.array(self.min_every, jnp.float32),
             accepted_calls=jnp.zeros((), jnp.int32),
@@ -156,15 +159,17 @@ class _AdaptiveBatch(Gathering):
 
     def run(self, call: Call, state: AdaptiveBatchState) -> tuple[Tree, AdaptiveBatchState]:
         every = self._rounded(state.exact_every)
-        calls = optax.safe_increment(state.accepted_calls)
-        multiplier = (float32(every) / float32(self.min_every)) ** float32(self.power)
-        if self.lr_multiplier is not None:
-            multiplier *= at_least_zero(self.lr_multiplier(calls))
+
+        def multiplier_for(calls: Array, accepted: Array) -> Array | None:
+            return self._multiplier(
+                jnp.minimum(calls, every), counted(state.accepted_calls, accepted)
+            )
+
         fewest_calls = 2 if checks.is_traced(self.min_every) else self.min_every
-        gathered = self.gather(call.times(multiplier), state, every, fewest_calls)
+        gathered = self.gather(call, state, every, fewest_calls, multiplier_for)
 
         steering, exact_every = optax.tree.where(
-            gathered.updated,
+            gathered.updated & (gathered.calls >= every),
             self._steered(state, gathered),
             (state.steering, state.exact_every),
         )
@@ -174,8 +179,17 @@ class _AdaptiveBatch(Gathering):
             inner_state=with_batch_size(gathered.state.inner_state, every, next_every),
             steering=steering,
             exact_every=exact_every,
-            accepted_calls=jnp.where(gathered.accepted, calls, state.accepted_calls),
+            accepted_calls=counted(state.accepted_calls, gathered.accepted),
         )
+
+    def _multiplier(self, calls: Array, accepted_calls: Array) -> Array | None:
+        """The factor for the updates of a batch of so many `calls`."""
+        if self.lr_multiplier is None and not checks.is_traced(self.power) and self.power == 0:
+            return None
+        multiplier = (float32(calls) / float32(self.min_every)) ** float32(self.power)
+        if self.lr_multiplier is None:
+            return multiplier
+        return multiplier * at_least_zero(self.lr_multiplier(accepted_calls))
 
     def _steered(
         self, state: AdaptiveBatchState, gathered: Gathered
@@ -190,7 +204,7 @@ class _AdaptiveBatch(Gathering):
         grads = gathered.whole_batch.grads
         steering = self.tracker.advance(grads, state.steering, {"stats": stats})[0]
 
-        weight_of_call = float32(stats.weight) / float32(state.batch.batch_calls + 1)
+        weight_of_call = float32(stats.weight) / float32(gathered.calls)
         target = at_least_zero(self.fraction) * steering.estimate().noise_scale / weight_of_call
         step = _APPROACH * jnp.log(target / state.exact_every)
         step = jnp.clip(step, math.log(_FASTEST_SHRINKING), math.log(_FASTEST_GROWTH))

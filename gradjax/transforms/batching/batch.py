@@ -1,7 +1,6 @@
 """The batch that `accumulate` gathers: the mean of several calls' gradients, and their samples."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,51 +8,14 @@ import optax
 from jax import Array
 
 from gradjax.core.decision import Decision
-from gradjax.core.gradient_stats import Spread, stats_in
 from gradjax.core.norms.samples import Samples, Squares, wide_zeros
-from gradjax.core.numerics import all_finite, divide, float32, widen
+from gradjax.core.numerics import divide, float32, real_dtype, widen
 from gradjax.core.registry import Flow, declare
-from gradjax.core.sharding.types import Axes, sharded_like
-from gradjax.core.trees import Leaves, Path, Scalar, Tree, gradients, with_leaves
-from gradjax.transforms.wrapping.agreement import agreed_loss
+from gradjax.core.sharding.types import sharded_like
+from gradjax.core.trees import Path, Scalar, Tree, gradients, with_leaves
+from gradjax.transforms.batching.addition import Addition
 from gradjax.transforms.wrapping.branching import branch, conform, waiting_for
-from gradjax.transforms.wrapping.call import Call, Steps
-
-
-class Addition(NamedTuple):
-    """What one call adds to a batch.
-
-    Attributes:
-        loss: From `stats`, or 0.
-        value: The extra argument of that name, or 0.
-        spread: Of the call's own samples. A call without `stats` is one sample of weight 1.
-    """
-
-    leaves: Leaves
-    weight: Array
-    loss: Array
-    value: Array
-    spread: Spread
-
-    @classmethod
-    def of(cls, call: Call, peers: Axes) -> "Addition":
-        """Reads a call, and refuses one that could not be merged with others."""
-        _check_mergeable(call.extra_args)
-        leaves = gradients(call.grads)
-        stats = stats_in(call.extra_args)
-        value = agreed_loss(call.extra_args, peers)
-        value = float32(0 if value is None else value)
-        if stats is not None:
-            spread = stats.spread.of_leaves(list(leaves))
-            return cls(leaves, float32(stats.weight), float32(stats.loss), value, spread)
-        zeros = jnp.zeros(len(leaves), jnp.float32)
-        one_sample = Spread(zeros, zeros, zeros + 1, tuple(leaves), (1,) * len(leaves))
-        return cls(leaves, float32(1), value, value, one_sample)
-
-    @property
-    def has_finite_losses(self) -> Array:
-        """Whether its weight and its losses can enter an average."""
-        return all_finite((self.weight, self.loss, self.value))
+from gradjax.transforms.wrapping.call import Steps
 
 
 class Batch(NamedTuple):
@@ -138,16 +100,20 @@ class Batch(NamedTuple):
 
     def _merged(self, addition: Addition, squares: Squares | None) -> Samples:
         """The samples of the batch and of the call, with weights that add up to 1."""
-        weight = self.batch_weight + addition.weight
         means = gradients(self.batch_mean)
+        # A share that was rounded to float32 would spoil a mean in float64.
+        dtype = real_dtype(means.values())
+        old_weight = self.batch_weight.astype(dtype)
+        new_weight = addition.weight.astype(dtype)
+        weight = old_weight + new_weight
         earlier = Samples.around(
             [means[path] for path in addition.leaves],
-            divide(self.batch_weight, weight),
+            divide(old_weight, weight),
             self.batch_deviation[self.places_of(list(addition.leaves))],
         )
         latest = Samples.around(
             [sharded_like(widen(leaf), means[path]) for path, leaf in addition.leaves.items()],
-            divide(addition.weight, weight),
+            divide(new_weight, weight),
             addition.spread.deviation,
         )
         return earlier.merge(latest, squares)
@@ -183,7 +149,7 @@ class Batch(NamedTuple):
         return small._replace(batch_mean=self.batch_mean, batch_loss=self.batch_loss)
 
     def places_of(self, paths: list[Path]) -> np.ndarray:
-        """Where some leaves lie in the vectors. A parameter may have no gradient."""
+        """Where some leaves lie in the vectors."""
         places = {path: place for place, path in enumerate(gradients(self.batch_mean))}
         return np.array([places[path] for path in paths], np.int32)
 
@@ -232,35 +198,3 @@ BATCH = declare(
 BATCH_COUNTS = declare(
     BatchCounts, "the counts of batches", flow=Flow.PASSES, counts_updates=("batch_updates",)
 )
-
-
-def _check_mergeable(extra_args: dict[str, Any]) -> None:
-    for name in ("value_fn", "grad_fn"):
-        if extra_args.get(name) is not None:
-            raise ValueError(
-                f"accumulate cannot pass {name}= on, because it sees only one call's data. Give "
-                "the whole batch to one call, with gradjax.value_and_grad(microbatches=...)."
-            )
-    stats = stats_in(extra_args)
-    if stats is None:
-        return
-    if stats.weight is None:
-        raise ValueError(
-            "accumulate weighs each call by stats.weight, which is None because the batch's leaves "
-            "differ in length. Give gradjax.value_and_grad a weight_fn."
-        )
-    _check_same_preconditioner(stats.spread, extra_args)
-
-
-def _check_same_preconditioner(spread: Spread, extra_args: Mapping[str, Any]) -> None:
-    is_given = extra_args.get("preconditioner") is not None
-    if spread.preconditioned and not is_given:
-        raise ValueError(
-            "stats= was measured under a preconditioner, and accumulate must compare the calls "
-            "under the same one. Pass it as the extra argument preconditioner= too."
-        )
-    if is_given and not spread.preconditioned and max(spread.most_samples, default=1) > 1:
-        raise ValueError(
-            "accumulate was given preconditioner=, but stats= was measured without one. Pass the "
-            "same preconditioner= to the function from gradjax.value_and_grad."
-        )

@@ -7,7 +7,7 @@ from jax import Array
 
 from gradjax.core.numerics import NO_THRESHOLD
 from gradjax.core.registry import Incident, declare
-from gradjax.transforms.spike_skipping import spikes_so_far
+from gradjax.transforms.spike_state import spikes_so_far
 from gradjax.transforms.wrapping.call import Steps
 
 _MOST_GROUPS = 3

@@ -1,6 +1,5 @@
 """What `track_layers` remembers."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -12,12 +11,13 @@ from gradjax.core import checks
 from gradjax.core.decision import decision_of
 from gradjax.core.numerics import LARGEST_COUNT, NO_THRESHOLD, all_finite, divide, float32
 from gradjax.core.registry import Flow, Incident, Order, Rank, declare
-from gradjax.core.sharding.types import on_host
+from gradjax.core.sharding.types import Axes, on_host
 from gradjax.core.states import Node, outermost, read, walk
 from gradjax.core.trees import Path, Tree, decode_names, encode_names
 from gradjax.transforms.layers.spike_record import SpikeRecord, recorded_spike
-from gradjax.transforms.spike_skipping import SPIKE_STATES
-from gradjax.transforms.wrapping.call import Steps
+from gradjax.transforms.spike_state import SPIKE_STATES
+from gradjax.transforms.wrapping.agreement import agreed_loss, loss_key_of
+from gradjax.transforms.wrapping.call import Call, Steps
 
 # The norm of parameters that `update` was not given.
 UNKNOWN = -1.0
@@ -98,20 +98,16 @@ class Layers(struct.PyTreeNode):
         return optax.tree.where(taken & all_finite((param_norms, update_norms)), new, self)
 
     def after_decision(
-        self,
-        inner_before: Tree,
-        inner_after: Tree,
-        steps: Steps,
-        loss_of: Callable[[], Array | None],
+        self, inner_before: Tree, inner_after: Tree, call: Call, peers: Axes
     ) -> "Layers":
         """Records the batch if it was dropped as a spike, and else lets it move the usual norms."""
         record = self.last_spike
         for node in _judges(read(inner_after)):
             after = node.state
-            loss = loss_of()
+            loss = agreed_loss(call.extra_args, loss_key_of(node.source), peers)
             new = SpikeRecord(
                 recorded_batch=self.layer_batches,
-                recorded_steps=jnp.asarray(steps, jnp.int32),
+                recorded_steps=jnp.asarray(call.steps, jnp.int32),
                 recorded_norm=_storable(after.spike_grad_norm),
                 recorded_threshold=after.spike_threshold,
                 recorded_loss=_storable(float32(0 if loss is None else loss)),

@@ -21,7 +21,6 @@ from gradjax.transforms.layers.state import UNKNOWN, Layers, LayerState
 from gradjax.transforms.rounding.formats import nearest
 from gradjax.transforms.rounding.unprotected import is_narrow
 from gradjax.transforms.wrapping import context
-from gradjax.transforms.wrapping.agreement import agreed_loss
 from gradjax.transforms.wrapping.branching import branch, waiting_for, zeros
 from gradjax.transforms.wrapping.call import Call
 from gradjax.transforms.wrapping.wrapper import Wrapper
@@ -105,9 +104,7 @@ class _TrackLayers(Wrapper):
         peers = context.layout_for(self.layout).peers(call.grads)
         layers = layers.after_batch(grouping.of(measured))
         layers = layers.with_weight_norms(is_due, param_norms, update_norms)
-        layers = layers.after_decision(
-            state.inner_state, inner_state, call.steps, lambda: agreed_loss(call.extra_args, peers)
-        )
+        layers = layers.after_decision(state.inner_state, inner_state, call, peers)
         return output, LayerState(call.if_it_arrived(layers, state.layers), inner_state)
 
     def _weight_norms(
@@ -117,7 +114,8 @@ class _TrackLayers(Wrapper):
         narrow = {p: x for p, x in gradients(differentiated(call.params)).items() if is_narrow(x)}
 
         def change(path: Path, update: Array) -> Array:
-            step = update if call.multiplier is None else multiply(update, call.multiplier)
+            multiplier = call.batch.multiplier
+            step = update if multiplier is None else multiply(update, multiplier)
             if path not in narrow:
                 return step
             weight = widen(narrow[path])

@@ -28,6 +28,10 @@ _NO_SAMPLES = """The noise scale needs two or more samples of the gradient, and 
 # Adam's divisor is out of date for a weight that has long had no gradient, and can make its next
 # one look 1e12 times too noisy. So a preconditioned batch counts for at most this many usual ones.
 _PRECONDITIONED_OUTLIER = 100.0
+# The first batches have no usual ones to be limited by. They were outliers if one of the next few
+# has samples whose squared norms are this many times smaller.
+_EARLY_BATCHES = 3
+_EARLY_OUTLIER = 100.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -177,6 +181,8 @@ class Tracker:
 
         # Real samples replace a biased history rather than blend into it.
         old_weight = jnp.where(state.noise_biased & (not paired), 0.0, state.noise_weight)
+        if self.outlier_limit is not None:
+            old_weight = jnp.where(self._began_with_outlier(state, spread, total), 0.0, old_weight)
         weight = optax.incremental_update(1.0, old_weight, rate)
         limit = self.outlier_limit or (_PRECONDITIONED_OUTLIER if spread.preconditioned else None)
         leaf_groups = np.array([labels[path] for path in spread.paths])
@@ -199,6 +205,13 @@ class Tracker:
             noise_weight=weight,
             noise_biased=jnp.asarray(paired),
         )
+
+    def _began_with_outlier(self, state: NoiseScaleState, spread: Spread, total: Array) -> Array:
+        """Whether the averages are of only a few batches, and are far above this one."""
+        is_early = state.noise_weight < forgotten(self.decay, _EARLY_BATCHES + 0.5)
+        sample_variance = divide(sum(state.noise_variance.values()) * spread.samples.min(), total)
+        usual = sum(state.noise_sqr_norm.values()) + sample_variance
+        return is_early & (usual > _EARLY_OUTLIER * jnp.sum(spread.mean_square + spread.deviation))
 
 
 def _bounded(value: Array, bound: Array, history_weight: Array) -> Array:

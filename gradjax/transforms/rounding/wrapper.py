@@ -16,7 +16,7 @@ from gradjax.core.states import Node, followers
 from gradjax.core.trees import Leaves, Tree, gradients, with_leaves
 from gradjax.transforms.rounding.unprotected import is_narrow
 from gradjax.transforms.wrapping import context
-from gradjax.transforms.wrapping.call import Call
+from gradjax.transforms.wrapping.call import BatchFacts, Call
 from gradjax.transforms.wrapping.parcels import with_parcels
 from gradjax.transforms.wrapping.wrapper import Wrapper, as_wide_as, run_optimizer, with_extra_args
 
@@ -49,22 +49,23 @@ class Rounding(Wrapper):
                 "master_weights and stochastic_rounding need the parameters: call "
                 "tx.update(grads, state, params)."
             )
-        return run_optimizer(functools.partial(self._step, call.multiplier), call, state)
+        return run_optimizer(functools.partial(self._step, call.batch), call, state)
 
     def _step(
-        self, multiplier: Array | None, grads: Tree, state: Any, params: Tree, **extra_args: Any
+        self, batch: BatchFacts, grads: Tree, state: Any, params: Tree, **extra_args: Any
     ) -> tuple[Tree, Any]:
         narrow = narrow_leaves(params)
         before = self.widened(narrow, state)
         wide_params = with_leaves(params, before)
         wide_grads = as_wide_as(wide_params, grads)
-        update = with_parcels(with_extra_args(self.tx).update, multiplier)
+        update = with_parcels(with_extra_args(self.tx).update, batch)
         with context.widening(grads, wide_grads):
             updates, inner_state = self.inner_step(
                 lambda inner: update(wide_grads, inner, wide_params, **extra_args), params, state
             )
 
         steps = {path: step for path, step in gradients(updates).items() if path in narrow}
+        multiplier = batch.multiplier
         if multiplier is not None:
             steps = {path: multiplier * step for path, step in steps.items()}
         exact = {path: before[path] + widen(step) for path, step in steps.items()}

@@ -65,6 +65,23 @@ class Steps(NamedTuple):
     largest: Any = 0
 
 
+class BatchFacts(NamedTuple):
+    """What a wrapper that gathers calls tells those inside it. `None` stands for 1.
+
+    Attributes:
+        multiplier: The factor that it will apply to the updates.
+        shortfall: How many times larger the batch would have been, had it not been flushed.
+    """
+
+    multiplier: Array | None = None
+    shortfall: Array | None = None
+
+    def times(self, other: "BatchFacts") -> "BatchFacts":
+        """The facts of two nested batches together."""
+        pairs = zip(self, other, strict=True)
+        return BatchFacts(*(a if b is None else b if a is None else a * b for a, b in pairs))
+
+
 @dataclasses.dataclass(frozen=True)
 class Call:
     """The arguments of `update`, and what the wrappers so far have made of them.
@@ -73,7 +90,6 @@ class Call:
         proceeds: Whether every wrapper so far lets the call through. A wrapper never branches on
             its own decision. It adds it here, and the optimizer runs in one branch on the result.
         fp8_state: What came with the gradients. It must be finite too, but counts in no norm.
-        multiplier: The factor that a wrapper further out will apply to the updates, if any.
     """
 
     grads: Tree
@@ -83,7 +99,7 @@ class Call:
     proceeds: Any = np.True_
     steps: Steps = dataclasses.field(default_factory=Steps)
     fp8_state: Leaves = dataclasses.field(default_factory=dict)
-    multiplier: Array | None = None
+    batch: BatchFacts = dataclasses.field(default_factory=BatchFacts)
 
     @property
     def is_conditional(self) -> bool:
@@ -94,14 +110,19 @@ class Call:
         """The call with some fields changed."""
         return dataclasses.replace(self, **changes)
 
-    def times(self, factor: Array) -> "Call":
-        """The call, with updates that are multiplied by `factor` before they become its output."""
+    def changing(self, change: Callable[[Path, Array], Array]) -> "Call":
+        """The call, with updates that go through `change` before they become its output."""
 
         def of_step(updates: Tree) -> Tree:
-            return self.output.of_step(map_gradients(lambda _, x: multiply(x, factor), updates))
+            return self.output.of_step(map_gradients(change, updates))
 
-        multiplier = factor if self.multiplier is None else factor * self.multiplier
-        return self.replace(output=self.output._replace(of_step=of_step), multiplier=multiplier)
+        return self.replace(output=self.output._replace(of_step=of_step))
+
+    def of_batch(self, facts: BatchFacts) -> "Call":
+        """The call, for a batch with these facts."""
+        call = self.replace(batch=self.batch.times(facts))
+        factor = facts.multiplier
+        return call if factor is None else call.changing(lambda _, x: multiply(x, factor))
 
     def only_if(self, condition: Array) -> "Call":
         """The call, stopped unless `condition` holds."""

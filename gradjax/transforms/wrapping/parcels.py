@@ -5,37 +5,46 @@ get no extra arguments either. It does get its state. For the time of one call, 
 therefore travels in a parcel with that state.
 """
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
 
 from gradjax.core.gradient_stats import stats_in
-from gradjax.core.states import Node, map_nodes, outermost, read
+from gradjax.core.states import Node, map_nodes, outermost, read, walk
 from gradjax.core.trees import Tree
+from gradjax.transforms.wrapping.agreement import given_losses
+from gradjax.transforms.wrapping.call import BatchFacts
 
 
 class Parcel(NamedTuple):
-    """A wrapper's state, with extra arguments and the `multiplier` for its `Call`."""
+    """A wrapper's state, with extra arguments and the `batch` for its `Call`."""
 
     state: Tree
     extra_args: dict[str, Any]
-    multiplier: Array | None
+    batch: BatchFacts
 
 
-def with_parcels(update: Callable[..., Any], multiplier: Array | None) -> Callable[..., Any]:
+def with_parcels(update: Callable[..., Any], batch: BatchFacts) -> Callable[..., Any]:
     """The `update` of any transform, such that the wrappers in it get what they would miss."""
 
     def delivering(grads: Tree, state: Tree, params: Tree, **extra_args: Any) -> Any:
+        nodes = read(state)
+        if extra_args.get("flush") is not None and any(map(_is_multi_steps, walk(nodes))):
+            warnings.warn(
+                "optax.MultiSteps ignores flush=, so its batch runs on into the next epoch. Use "
+                "gradjax.accumulate(tx, every) in its place.",
+                stacklevel=2,
+            )
         parcels = {}
-        for node in outermost(read(state), lambda own: own.rank and not _is_multi_steps(own)):
+        for node in outermost(nodes, lambda own: own.rank and not _is_multi_steps(own)):
             misses_arguments = any(map(_is_multi_steps, node.outer))
-            if misses_arguments or multiplier is not None:
-                arguments = _for_wrappers(extra_args) if misses_arguments else {}
-                parcels[id(node.source)] = Parcel(node.source, arguments, multiplier)
+            if misses_arguments or jax.tree.leaves(batch):
+                arguments = _for_wrappers(extra_args, state) if misses_arguments else {}
+                parcels[id(node.source)] = Parcel(node.source, arguments, batch)
         if not parcels:
             return update(grads, state, params, **extra_args)
         state = jax.tree.map(
@@ -51,9 +60,9 @@ def _is_multi_steps(node: Node) -> bool:
     return node.is_a(optax.MultiStepsState)
 
 
-def _for_wrappers(extra_args: dict[str, Any]) -> dict[str, Any]:
+def _for_wrappers(extra_args: dict[str, Any], state: Tree) -> dict[str, Any]:
     """The arguments that wrappers read, as arrays."""
     stats = stats_in(extra_args)
     if stats is not None:
         stats = stats.replace(carry=None, normalizers=None, earlier_statistics=None, fp8_state=None)
-    return jax.tree.map(jnp.asarray, {"value": extra_args.get("value"), "stats": stats})
+    return jax.tree.map(jnp.asarray, given_losses(extra_args, state) | {"stats": stats})

@@ -63,7 +63,7 @@ class Wrapper(abc.ABC):
         call = Call(updates, params, extra_args, Output.updates(updates))
         if not isinstance(state, Parcel):
             return self.run(call, state)
-        call = call.replace(extra_args=state.extra_args | extra_args, multiplier=state.multiplier)
+        call = call.replace(extra_args=state.extra_args | extra_args, batch=state.batch)
         updates, new_state = self.run(call, state.state)
         return updates, state._replace(state=new_state)
 
@@ -120,7 +120,7 @@ def run_transform(tx: Any, call: Call, state: Tree) -> tuple[Tree, Tree]:
     wrapper = wrapper_in(tx)
     if wrapper is not None:
         return wrapper.run(call, state)
-    return run_optimizer(with_parcels(with_extra_args(tx).update, call.multiplier), call, state)
+    return run_optimizer(with_parcels(with_extra_args(tx).update, call.batch), call, state)
 
 
 def run_optimizer(update: Callable[..., Any], call: Call, state: Tree) -> tuple[Tree, Tree]:
@@ -160,7 +160,7 @@ def _in_plain_dtypes(updates: Tree, update: Any, call: Call, state: Tree) -> Tre
         return updates
     shapes = jax.eval_shape(lambda: update(given, state, call.params, **call.extra_args)[0])
     dtypes = {path: shape.dtype for path, shape in named_leaves(shapes) if shape is not None}
-    return map_gradients(lambda path, leaf: leaf.astype(dtypes[path]), updates)
+    return map_gradients(lambda path, leaf: leaf.astype(dtypes.get(path, leaf.dtype)), updates)
 
 
 def _reads_each_leaf(state: Tree) -> bool:
