@@ -4,7 +4,7 @@ import argparse
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,10 +15,9 @@ from tqdm import tqdm
 
 import byte_lm
 import gradjax
+from batch_tasks import TASKS
 
-CONTEXT = 32
 CALL_SIZE = 8
-MAX_EVERY = 32
 # The search for a rate starts here, and moves by this factor until the loss stops falling.
 FIRST_RATE = 6e-3
 RATE_FACTOR = 1.5
@@ -33,7 +32,9 @@ class Result(NamedTuple):
     batch_sizes: np.ndarray
 
 
-def optimizer(rate: Array, calls: int, fraction: float | None) -> optax.GradientTransformation:
+def optimizer(
+    rate: Array, calls: int, fraction: float | None, max_every: int
+) -> optax.GradientTransformation:
     """Both kinds of run follow one schedule, by the share of the data that they have used."""
     schedule = byte_lm.schedule(1.0, calls)
     clip = gradjax.clip_by_global_norm(1.0)
@@ -41,7 +42,7 @@ def optimizer(rate: Array, calls: int, fraction: float | None) -> optax.Gradient
         return optax.chain(clip, optax.adamw(lambda step: rate * schedule(step), b2=0.99))
     tx = optax.chain(clip, optax.adamw(rate, b2=0.99))
     return gradjax.adaptive_batch(
-        tx, max_every=MAX_EVERY, fraction=fraction, lr_multiplier=schedule
+        tx, max_every=max_every, fraction=fraction, lr_multiplier=schedule
     )
 
 
@@ -64,9 +65,31 @@ def tuned(run: Callable[[float, int], tuple], seeds: int, search: bool) -> Resul
 
 
 def steps_of_fixed_batches(fixed: list[Result], loss: float) -> float:
-    """The steps at which the curve through the fixed runs has this loss, or NaN beyond its ends."""
-    points = sorted((result.losses.mean(), np.log(result.steps.mean())) for result in fixed)
+    """The steps at which the curve through the fixed runs has this loss, or NaN beyond its ends.
+
+    The curve leaves out a run that took more steps than a better one, which would flatter us.
+    """
+    points: list[tuple[float, float]] = []
+    for result in sorted(fixed, key=lambda result: result.losses.mean()):
+        log_steps = np.log(result.steps.mean())
+        if not points or log_steps < points[-1][1]:
+            points.append((result.losses.mean(), log_steps))
     return float(np.exp(np.interp(loss, *np.transpose(points), left=np.nan, right=np.nan)))
+
+
+def summary(result: Result) -> str:
+    losses = result.losses
+    loss = f"{losses.mean():#.4g} ({losses.min():#.4g} to {losses.max():#.4g})"
+    return f"rate {result.rate:.4f}  loss {loss}  {result.steps.mean():5.0f} steps"
+
+
+def saving(fixed: list[Result], adaptive: Result) -> str:
+    loss = adaptive.losses.mean()
+    needed = steps_of_fixed_batches(fixed, loss)
+    if np.isfinite(needed):
+        return f"{1 - adaptive.steps.mean() / needed:.0%} fewer than {needed:.0f} at a fixed batch"
+    side = "below" if loss < fixed[0].losses.mean() else "above"
+    return f"a loss {side} that of every fixed batch"
 
 
 def draw(fixed: dict[int, Result], adaptive: dict[float, Result], path: Path) -> None:
@@ -88,48 +111,46 @@ def draw(fixed: dict[int, Result], adaptive: dict[float, Result], path: Path) ->
     left.set_xticks([steps for steps, _ in means], [f"{steps:.0f}" for steps, _ in means])
     left.minorticks_off()
     left.legend()
-    right.set(xlabel="sequences used", ylabel="batch size", title="The batch of the first seed")
+    right.set(xlabel="examples used", ylabel="batch size", title="The batch of the first seed")
     figure.savefig(path, dpi=100)
 
 
 def main(argv: list[str] | None = None) -> tuple[dict[int, Result], dict[float, Result]]:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sequences", type=int, default=38_400, help="the budget of data")
-    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[16, 32, 64, 128])
+    parser.add_argument("--task", choices=TASKS, default="bytes")
+    parser.add_argument("--sequences", type=int, help="the budget of data, in examples")
+    parser.add_argument("--batch-sizes", type=int, nargs="+")
     parser.add_argument("--fractions", type=float, nargs="+", default=[0.5, 1.0, 2.0])
+    parser.add_argument("--max-every", type=int, default=32)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--untuned", action="store_true", help="keep the first rate for all")
     parser.add_argument("--plot", type=Path, default=Path("adaptive_batch.png"))
     args = parser.parse_args(argv)
-    if any(args.sequences % size for size in [CALL_SIZE, *args.batch_sizes]):
+    task = TASKS[args.task](args.layers)
+    examples = args.sequences or task.examples
+    batch_sizes = args.batch_sizes or task.batch_sizes
+    if any(examples % size for size in [CALL_SIZE, *batch_sizes]):
         parser.error(f"--sequences must be a multiple of {CALL_SIZE} and of every batch size")
-    train, held_out = byte_lm.load_python_sources()
-    test = byte_lm.sample(held_out, 2048, CONTEXT, 0)
-    model = byte_lm.Transformer(64, args.layers)
     progress = tqdm(unit=" runs")
 
-    def loss_fn(params: optax.Params, windows: Array) -> Array:
-        return byte_lm.next_byte_loss(model.apply(params, windows[:, :-1]), windows)
-
-    def call(state: gradjax.TrainState, windows: Array) -> tuple[gradjax.TrainState, tuple]:
-        _, grads, stats = gradjax.value_and_grad(loss_fn)(state.params, windows, state=state)
+    def call(state: gradjax.TrainState, batch: Any) -> tuple[gradjax.TrainState, tuple]:
+        _, grads, stats = gradjax.value_and_grad(task.loss_fn)(state.params, batch, state=state)
         state = state.apply_gradients(grads=grads, stats=stats)
         metrics = gradjax.metrics(state)
-        return state, (metrics.get("updated", True), metrics.get("batch_size", len(windows)))
+        return state, (metrics.get("updated", True), metrics.get("batch_size", stats.weight))
 
     @functools.partial(jax.jit, static_argnums=0)
-    def train_on(fraction: float | None, batches: Array, rate: Array, seed: Array) -> tuple:
-        params = model.init(jax.random.key(seed), test[:1, :-1])
-        tx = optimizer(rate, len(batches), fraction)
-        state = gradjax.TrainState.create(apply_fn=None, params=params, tx=tx)
+    def train_on(fraction: float | None, batches: Any, rate: Array, seed: Array) -> tuple:
+        tx = optimizer(rate, len(jax.tree.leaves(batches)[0]), fraction, args.max_every)
+        state = gradjax.TrainState.create(apply_fn=None, params=task.init(seed), tx=tx)
         state, (updated, sizes) = jax.lax.scan(call, state, batches)
-        return loss_fn(state.params, test), updated.sum(), sizes
+        return task.score(state.params), updated.sum(), sizes
 
     def experiment(call_size: int, fraction: float | None) -> Result:
         def run(rate: float, seed: int) -> tuple:
-            windows = byte_lm.sample(train, args.sequences, CONTEXT, (1, seed))
-            batches = windows.reshape(-1, call_size, CONTEXT + 1)
+            data = task.sample(examples, seed)
+            batches = jax.tree.map(lambda x: x.reshape(-1, call_size, *x.shape[1:]), data)
             loss, steps, sizes = jax.device_get(train_on(fraction, batches, rate, seed))
             progress.set_postfix(call=call_size, fraction=fraction, rate=rate, loss=loss)
             progress.update()
@@ -137,23 +158,19 @@ def main(argv: list[str] | None = None) -> tuple[dict[int, Result], dict[float, 
 
         return tuned(run, args.seeds, search=not args.untuned)
 
-    fixed = {size: experiment(size, None) for size in args.batch_sizes}
+    fixed = {size: experiment(size, None) for size in batch_sizes}
     adaptive = {fraction: experiment(CALL_SIZE, fraction) for fraction in args.fractions}
     progress.close()
 
-    def row(name: str, result: Result) -> str:
-        loss = (
-            f"{result.losses.mean():.3f} ({result.losses.min():.3f} to {result.losses.max():.3f})"
-        )
-        return f"{name:14}rate {result.rate:.4f}  loss {loss}  {result.steps.mean():5.0f} steps"
-
     for size, result in fixed.items():
-        print(row(f"batch {size}", result))
+        print(f"{f'batch {size}':14}{summary(result)}")
     for fraction, result in adaptive.items():
-        needed = steps_of_fixed_batches(list(fixed.values()), result.losses.mean())
-        saving = f"{1 - result.steps.mean() / needed:.0%} fewer than {needed:.0f} at a fixed batch"
+        at_limit = np.mean(result.batch_sizes == CALL_SIZE * args.max_every)
         print(
-            row(f"fraction {fraction:g}", result), saving if np.isfinite(needed) else "", sep="  "
+            f"{f'fraction {fraction:g}':14}{summary(result)}",
+            f"{at_limit:4.0%} of the data at max_every",
+            saving(list(fixed.values()), result),
+            sep="  ",
         )
     draw(fixed, adaptive, args.plot)
     print(f"Wrote {args.plot}.")

@@ -55,6 +55,15 @@ def test_adaptive_batch():
     assert adaptive[4].losses[0] < np.log(256) - 1
 
 
+@pytest.mark.parametrize("task", ["regression", "classification"])
+def test_adaptive_batch_on_a_taught_mlp(task):
+    flags = ["--task", task, "--sequences", "4096", "--batch-sizes", "16", "--fractions", "4"]
+    fixed, adaptive = adaptive_batch.main([*flags, "--seeds", "1", "--untuned"])
+    assert adaptive[4].steps[0] < fixed[16].steps[0] == 256
+    problem = adaptive_batch.TASKS[task](layers=2)
+    assert adaptive[4].losses[0] < problem.score(problem.init(0)) / 3
+
+
 def test_the_search_for_a_rate_and_the_reading_of_the_curve():
     def run(rate, seed):
         return abs(np.log(rate / 0.0026)) + seed, 100, None
@@ -63,7 +72,7 @@ def test_the_search_for_a_rate_and_the_reading_of_the_curve():
     close(result.rate, 0.006 / 1.5**2)
     curve = [
         result._replace(losses=np.ones(1) * loss, steps=np.ones(1) * steps)
-        for loss, steps in [(1, 400), (2, 100)]
+        for loss, steps in [(1, 400), (1.4, 800), (2, 100)]
     ]
     close(adaptive_batch.steps_of_fixed_batches(curve, 1.5), 200)
 
