@@ -87,7 +87,9 @@ def saving(fixed: list[Result], adaptive: Result) -> str:
     loss = adaptive.losses.mean()
     needed = steps_of_fixed_batches(fixed, loss)
     if np.isfinite(needed):
-        return f"{1 - adaptive.steps.mean() / needed:.0%} fewer than {needed:.0f} at a fixed batch"
+        return (
+            f"{adaptive.steps.mean() / needed - 1:+.0%} steps against {needed:.0f} at a fixed batch"
+        )
     side = "below" if loss < fixed[0].losses.mean() else "above"
     return f"a loss {side} that of every fixed batch"
 

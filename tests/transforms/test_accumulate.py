@@ -266,8 +266,6 @@ def test_what_cannot_be_merged_is_refused():
         ({"stats": stats_of((x, x[:2]))}, "weight_fn"),
         ({"stats": stats_of(x, preconditioner=2.0)}, "extra argument preconditioner="),
         ({"stats": stats_of(x, 2), "preconditioner": 2.0}, "measured without one"),
-        ({"value_fn": jnp.sum}, "value_fn="),
-        ({"grad_fn": jnp.sum}, "grad_fn="),
     ]:
         with pytest.raises(ValueError, match=message):
             once(tx, 1.0, **extra_args)
@@ -314,8 +312,11 @@ def test_a_missing_gradient_counts_as_zero(missing):
 def test_a_parameter_without_any_gradient_stays_under_weight_decay():
     params = {"frozen": jnp.ones(2, jnp.bfloat16), "w": jnp.ones(2, jnp.bfloat16)}
     tx = gradjax.accumulate(optax.chain(optax.add_decayed_weights(0.5), optax.sgd(1.0)), 1)
-    updates, _ = once(tx, {"frozen": None, "w": params["w"]}, params)
-    close(updates, {"frozen": [0, 0], "w": [-1.5, -1.5]})
+    grads = {"frozen": None, "w": params["w"]}
+    close(
+        jax.jit(tx.update)(grads, tx.init(params), params)[0], {"frozen": [0, 0], "w": [-1.5, -1.5]}
+    )
+    assert tx.update(grads, tx.init(params), params)[0]["frozen"] is None
 
 
 def test_a_mean_in_float64_has_its_precision():
@@ -334,3 +335,6 @@ def test_a_value_fn_is_refused_only_where_it_is_called():
     close(once(gradjax.accumulate(optax.adam(0.1), 1), w, w, **extra_args)[0], [-0.1, -0.1])
     with pytest.raises(ValueError, match="cannot pass value_fn= on"):
         once(gradjax.accumulate(optax.lbfgs(), 2), w, w, **extra_args)
+    sam = optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.1), opaque_mode=True)
+    with pytest.raises(ValueError, match="cannot pass grad_fn= on"):
+        once(gradjax.accumulate(sam, 2), w, w, grad_fn=lambda w, _: w)

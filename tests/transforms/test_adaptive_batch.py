@@ -1,5 +1,7 @@
 """The controller, on gradients whose noise scale is known."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -126,6 +128,46 @@ def test_the_averages_keep_decay_at_each_update_and_groups_are_read_inside():
 def test_bad_input(tx, options, message):
     with pytest.raises(ValueError, match=message):
         once(gradjax.adaptive_batch(tx, max_every=8, **options), jnp.ones(2))
+
+
+def average_of_the_weights():
+    def update(updates, average, params):
+        return updates, optax.incremental_update(optax.apply_updates(params, updates), average, 0.1)
+
+    return optax.chain(optax.sgd(1.0), optax.GradientTransformation(jnp.array, update))
+
+
+def trace_an_update(tx, **options):
+    tx = gradjax.adaptive_batch(tx, max_every=8, **options)
+    w = jnp.ones((2, 2))
+    jax.eval_shape(tx.update, w, tx.init(w), w)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.contrib.cocob(),
+        optax.contrib.mechanize(optax.sgd(1.0)),
+        average_of_the_weights(),
+        optax.apply_if_finite(optax.contrib.cocob(), 5),
+        gradjax.master_weights(optax.contrib.cocob()),
+        optax.chain(gradjax.skip_spikes(optax.contrib.cocob())),
+    ],
+)
+def test_an_optimizer_that_tracks_its_iterates_gets_a_warning_if_updates_are_multiplied(tx):
+    with pytest.warns(UserWarning, match="own iterates.*power=0"):
+        trace_an_update(tx)
+    with warnings.catch_warnings(action="error"):
+        trace_an_update(tx, power=0)
+
+
+@pytest.mark.parametrize(
+    "name", ["adamw", "lamb", "lars", "lion", "adafactor", "fromage", "novograd"]
+)
+def test_weight_decay_and_trust_ratios_are_not_taken_for_iterates(name):
+    tx = optax.chain(gradjax.adaptive_grad_clip(0.1), getattr(optax, name)(0.1))
+    with warnings.catch_warnings(action="error"):
+        trace_an_update(tx)
 
 
 def test_a_schedule_of_rates_in_place_of_a_multiplier_gets_a_warning():

@@ -84,7 +84,7 @@ def streaming_row_sums(
     roles: Roles = None,
 ) -> Array:
     """The sum of each row for a CPU: only small leaves share a reduction."""
-    return _row_sums(leaves, depths, scale, alike(leaves, SMALL_LEAF, roles))
+    return _row_sums(leaves, depths, scale, alike(leaves, SMALL_LEAF, roles), in_turn=True)
 
 
 def magnitude(leaf: Array) -> Array:
@@ -114,8 +114,16 @@ def copies_for(leaves: Sequence[Array], factor: Array) -> list[Array]:
     On a CPU, large leaves of one shape would share the broadcast of a common factor. XLA then
     stores that broadcast, and every reduction has to read it from memory.
     """
-    copies = lax.optimization_barrier(jnp.broadcast_to(factor, (len(leaves),)))
-    return [copies[place] if x.size > SMALL_LEAF else factor for place, x in enumerate(leaves)]
+    copies = iter(lax.optimization_barrier([factor for x in leaves if x.size > SMALL_LEAF]))
+    return [next(copies) if x.size > SMALL_LEAF else factor for x in leaves]
+
+
+def after(sums: Array, leaf: Array) -> Array:
+    """The same leaf, in a form that XLA can work out only once it has those sums of squares.
+
+    XLA for CPUs would else fill all stacks of small leaves at once, which takes a copy of the tree.
+    """
+    return lax.optimization_barrier(jnp.where(sums.ravel()[0] < 0, jnp.zeros_like(leaf), leaf))
 
 
 def _total(
@@ -145,23 +153,38 @@ def _added_squares(
     leaves: list[Array], scale: Array | None, constant: float | None = None
 ) -> Array:
     """The leaves' squares, added value by value. The jit lets equal groups share one trace."""
-    return functools.reduce(operator.add, [squared(leaf, constant or scale) for leaf in leaves])
+    return functools.reduce(operator.add, [_squared(leaf, scale, constant) for leaf in leaves])
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _squared(leaf: Array, scale: Array | None, constant: float | None) -> Array:
+    return squared(leaf, constant or scale)
 
 
 def _row_sums(
-    leaves: Sequence[Array], depths: tuple[int, ...], scale: Scalar | None, groups: list[list[int]]
+    leaves: Sequence[Array],
+    depths: tuple[int, ...],
+    scale: Scalar | None,
+    groups: list[list[int]],
+    in_turn: bool = False,
 ) -> Array:
-    """`scale` is one number, or a vector with one for each row."""
+    """`scale` is one number, or one for each row. `in_turn` lets large stacks share a buffer."""
     ends = np.cumsum([math.prod(x.shape[:depth]) for x, depth in zip(leaves, depths, strict=True)])
     rows = np.split(np.arange(ends[-1]), ends[:-1])
     sums = []
     summed_rows = []
+    last_stack = None
     for group in groups:
         for depth in dict.fromkeys(depths[place] for place in group):
             members = [place for place in group if depths[place] == depth]
             own_rows = np.concatenate([rows[place] for place in members])
             own_scale = scale[own_rows] if isinstance(scale, Array) else scale
-            sums.append(_sums_of_group([leaves[place] for place in members], depth, own_scale))
+            stack = [leaves[place] for place in members]
+            waits = in_turn and len(stack) > 1 and len(stack) * stack[0].size > SMALL_LEAF
+            if waits and last_stack is not None:
+                stack[0] = after(last_stack, stack[0])
+            sums.append(_sums_of_group(stack, depth, own_scale))
+            last_stack = sums[-1] if waits else last_stack
             summed_rows.append(own_rows)
     return jnp.concatenate(sums)[np.argsort(np.concatenate(summed_rows))]
 

@@ -99,7 +99,8 @@ def adaptive_batch(
         min_every: The fewest. A batch needs two samples, so 1 is only for calls that have several.
         fraction: The batch to aim for, as a share of the noise scale.
         power: 0.5 suits Adam and 1 suits SGD. Use 0, and no `lr_multiplier`, with `adascale` and
-            with optimizers that track their own iterates: schedule-free, lookahead and Prodigy.
+            with whatever tracks its own iterates or reads `params + updates`. Schedule-free,
+            lookahead and Prodigy are else refused, and others get a warning under `jit`.
         decay: The share of the noise averages that an update keeps.
         lr_multiplier: Warm-up and decay, as a schedule with a peak of 1. It counts the accepted
             calls, this one included, because the number of updates is not known in advance.

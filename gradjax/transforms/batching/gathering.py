@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from gradjax.core import fp8
+from gradjax.core import checks, fp8
 from gradjax.core.decision import decision_of
 from gradjax.core.gradient_stats import GradientStats, preconditioning
 from gradjax.core.norms import measurement
@@ -20,7 +20,16 @@ from gradjax.core.sharding import types
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.sharding.types import Axes
 from gradjax.core.states import find
-from gradjax.core.trees import Leaves, Path, Tree, differentiated, gradients, with_leaves
+from gradjax.core.trees import (
+    Leaves,
+    Path,
+    Tree,
+    differentiated,
+    gradients,
+    map_named,
+    named_leaves,
+    with_leaves,
+)
 from gradjax.transforms.batching.addition import Addition, with_every_leaf
 from gradjax.transforms.batching.batch import Batch, BatchCounts
 from gradjax.transforms.noise.estimate import NoiseScaleState
@@ -85,7 +94,7 @@ class Gathering(Wrapper):
         layout = context.layout_for(self.layout)
         peers = layout.peers(call.grads)
         norm = agreed_norm(self.measure(call, state), peers)
-        given = gradients(call.grads)
+        given = dict(named_leaves(call.grads))
         call = with_every_leaf(call, state.batch.batch_mean)
         addition = Addition.of(call, state.inner_state, peers)
         finite = jnp.isfinite(norm) & addition.has_finite_losses
@@ -114,9 +123,12 @@ class Gathering(Wrapper):
         steps = Steps(batch.batch_first_step, call.steps.last, batch.batch_largest_step)
         whole_batch = call.replace(grads=grads, extra_args=extra_args, steps=steps)
         whole_batch = whole_batch.of_batch(facts).only_if(is_full)
-        if len(given) < len(means):
-            whole_batch = whole_batch.changing(functools.partial(_unless_frozen, given, means))
+        missing = {path: mean for path, mean in means.items() if given.get(path) is None}
+        if missing:
+            whole_batch = whole_batch.changing(functools.partial(_unless_frozen, missing))
         output, inner_state = self.pass_on(whole_batch, state.inner_state, measured)
+        if missing and call.output.given_grads is not None:
+            output = map_named(functools.partial(_none_if_frozen, missing), output)
 
         updated = is_full & ~jnp.asarray(decision_of(inner_state, state.inner_state).dropped)
         old = state.batch_counts
@@ -156,11 +168,20 @@ class Gathering(Wrapper):
         return dataclasses.replace(unread, sums=sums, known_norm=norm), mean_square
 
 
-def _unless_frozen(given: Leaves, means: Leaves, path: Path, update: Array) -> Array:
-    """A parameter that had no gradient in any call of the batch stays, even under weight decay."""
-    if path in given or path not in means:
+def _unless_frozen(missing: Leaves, path: Path, update: Array) -> Array:
+    """A parameter that had no gradient in any call of the batch stays, even under weight decay.
+
+    `missing` holds the batch's mean for each leaf that this call has no gradient for.
+    """
+    if path not in missing:
         return update
-    return jnp.where(jnp.any(means[path] != 0), update, jnp.zeros_like(update))
+    return jnp.where(jnp.any(missing[path] != 0), update, jnp.zeros_like(update))
+
+
+def _none_if_frozen(missing: Leaves, path: Path, update: Array) -> Array | None:
+    """Such a parameter's update is `None`, as in optax. Under `jit` that cannot be known."""
+    is_known = path in missing and not checks.is_traced(update)
+    return None if is_known and not jnp.any(missing[path] != 0) else update
 
 
 def _shortfall(batch: Batch, counts: BatchCounts, every: Array) -> Array:

@@ -13,11 +13,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from gradjax.core import checks
 from gradjax.core.gradient_stats import stats_in
 from gradjax.core.states import Node, map_nodes, outermost, read, walk
 from gradjax.core.trees import Tree
 from gradjax.transforms.wrapping.agreement import given_losses
 from gradjax.transforms.wrapping.call import BatchFacts
+from gradjax.transforms.wrapping.iterates import warning_of_own_iterates
 
 
 class Parcel(NamedTuple):
@@ -45,13 +47,15 @@ def with_parcels(update: Callable[..., Any], batch: BatchFacts) -> Callable[...,
             if misses_arguments or jax.tree.leaves(batch):
                 arguments = _for_wrappers(extra_args, state) if misses_arguments else {}
                 parcels[id(node.source)] = Parcel(node.source, arguments, batch)
-        if not parcels:
-            return update(grads, state, params, **extra_args)
-        state = jax.tree.map(
-            lambda x: parcels.get(id(x), x), state, is_leaf=lambda x: id(x) in parcels
-        )
-        updates, state = update(grads, state, params, **extra_args)
-        return updates, map_nodes(lambda parcel: parcel.state, state, Parcel)
+        if parcels:
+            state = jax.tree.map(
+                lambda x: parcels.get(id(x), x), state, is_leaf=lambda x: id(x) in parcels
+            )
+            updates, state = update(grads, state, params, **extra_args)
+            return updates, map_nodes(lambda parcel: parcel.state, state, Parcel)
+        if checks.is_traced(batch.multiplier):
+            return warning_of_own_iterates(lambda w: update(grads, state, w, **extra_args), params)
+        return update(grads, state, params, **extra_args)
 
     return delivering
 
