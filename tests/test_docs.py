@@ -1,6 +1,7 @@
 """Runs the code of the README and the docs."""
 
 import re
+import runpy
 
 import pytest
 
@@ -28,3 +29,13 @@ def test_code_blocks(page, capsys, tmp_path, monkeypatch):
             exec(compile(block, page.name, "exec"), names)
         elif language == "text":
             assert capsys.readouterr().out == block
+
+
+def test_the_readme_shows_a_real_report(capsys, tmp_path, monkeypatch):
+    script, shown = re.search(
+        r"```python\n(.*?)```.*?```console\n(.*?)\n```", (ROOT / "README.md").read_text(), re.DOTALL
+    ).groups()
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").write_text(script)
+    runpy.run_path("train.py")
+    assert capsys.readouterr().out.startswith(shown)

@@ -1,4 +1,8 @@
-"""Options that are given for each leaf or subtree of the gradients."""
+"""Options that are given for each leaf or subtree of the gradients.
+
+They are matched to leaves by path, so one option serves dicts, NNX states and trees that
+`optax.masked` has thinned out.
+"""
 
 import dataclasses
 from collections.abc import Callable

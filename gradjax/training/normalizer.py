@@ -1,4 +1,8 @@
-"""The layer that normalizes the gradient of an activation, and how its average advances."""
+"""The layer that normalizes the gradient of an activation, and how its average advances.
+
+A backward pass cannot write state. So two zeros go in with each normalizer, and their gradients
+bring back a sum and a count.
+"""
 
 import dataclasses
 from typing import Any, NoReturn

@@ -1,4 +1,9 @@
-"""The weighted mean of one call's gradient samples, and their spread around it."""
+"""The weighted mean of one call's gradient samples, and their spread around it.
+
+`replicas=` is a `vmap` over a private axis name, so `jit`, `pmap` and `shard_map` share one code
+path. The parameters are typed as varying before the backward pass, which keeps the gradients local
+until the one all-reduce.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
