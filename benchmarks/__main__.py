@@ -13,13 +13,23 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from benchmarks import explaining, growth, operations, rounding, training_step, trees, wrappers
+from benchmarks import (
+    compiling,
+    explaining,
+    growth,
+    operations,
+    rounding,
+    training_step,
+    trees,
+    wrappers,
+)
 
 PARTS = {
     "operations": operations.report,
     "wrappers": wrappers.report,
     "rounding": rounding.report,
     "explain": explaining.report,
+    "compile": compiling.report,
     "scaling": growth.report,
     "step": training_step.report,
 }

@@ -1,6 +1,7 @@
 """A whole training step, bare and with everything on."""
 
 import argparse
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,7 +15,15 @@ from jax import Array
 
 import gradjax
 from benchmarks.jax_cases import ADAMW, CHAIN, flax_state
-from benchmarks.timing import compiled, milliseconds, race_in_cycles, ratio, row, start_table
+from benchmarks.timing import (
+    Contender,
+    compiled,
+    milliseconds,
+    race_in_cycles,
+    ratio,
+    row,
+    start_table,
+)
 from examples import byte_lm, gpt2
 
 # One step in ten also takes the norms of the weights and updates.
@@ -70,8 +79,7 @@ def report(args: argparse.Namespace) -> None:
         task = MODELS[name]()
         title = f"{task.title} tokens in {task.microbatches} microbatches"
         start_table(title, ["", "ms", "÷ bare", "temporaries ÷ bare"])
-        # A step is long enough to be timed from Python, even on an accelerator.
-        field = {who: compiled(*case, task.batch, loop=1) for who, case in _cases(task, args.brief)}
+        field = {who: _contender(task, *case) for who, case in _cases(task, args.brief)}
         # A second contender that runs the same program shows how sharp the measurement is.
         field["bare, again"] = field["bare"].twin()
         seconds = race_in_cycles(field, args.rounds, CYCLE)
@@ -79,6 +87,13 @@ def report(args: argparse.Namespace) -> None:
             temporaries = contender.temporary_bytes / field["bare"].temporary_bytes
             time = ratio(seconds[who], seconds["bare"], digits=3)
             row([who, milliseconds(seconds[who]), time, f"{temporaries:.3f}"])
+
+
+def _contender(task: Task, step: Callable[..., Any], state: Any, calls: int = 1) -> Contender:
+    """Its turn is the `calls` that together take the task's batch."""
+    # A step is long enough to be timed from Python, even on an accelerator.
+    one_call = compiled(step, state, task.batch, loop=1)
+    return dataclasses.replace(one_call, run=lambda: [one_call.run() for _ in range(calls)])
 
 
 def _cases(task: Task, brief: bool) -> list[tuple[str, tuple]]:
@@ -93,20 +108,36 @@ def _cases(task: Task, brief: bool) -> list[tuple[str, tuple]]:
         _, grads, stats = grad_fn(state.params, batch, state=state)
         return state.apply_gradients(grads=grads, stats=stats)
 
-    def ours(tx: optax.GradientTransformation) -> tuple:
+    def call(state: gradjax.TrainState, batch: Any) -> gradjax.TrainState:
+        place = state.step % task.microbatches
+        part = jax.tree.map(lambda x: x.reshape(task.microbatches, -1, *x.shape[1:])[place], batch)
+        _, grads, stats = gradjax.value_and_grad(task.loss_fn)(state.params, part, state=state)
+        return state.apply_gradients(grads=grads, stats=stats)
+
+    def ours(tx: optax.GradientTransformation, in_calls: bool = False) -> tuple:
         # A modest scale, so that no step is skipped and looks fast.
         scale = gradjax.dynamic_loss_scale(256.0)
         state = gradjax.TrainState.create(
             apply_fn=None, params=task.params, tx=tx, loss_scale=scale
         )
-        return step, state
+        return (call, state, task.microbatches) if in_calls else (step, state)
 
     # With this threshold, too, no step is dropped.
     tracked = gradjax.skip_spikes(optax.chain(gradjax.track_noise_scale(), CHAIN), threshold=1e9)
+    layers = gradjax.track_layers(tracked)
+    every = task.microbatches
+    # adaptive_batch has a tracker of its own.
+    watched = gradjax.track_layers(gradjax.skip_spikes(CHAIN, threshold=1e9))
+    adaptive = gradjax.adaptive_batch(watched, min_every=every, max_every=every)
     cases = [
         ("bare", (bare_step, flax_state(task.params, ADAMW))),
         ("loss scale, guard and clip", ours(CHAIN)),
         ("and skip_spikes and the noise scale", ours(tracked)),
-        ("and track_layers: everything", ours(gradjax.track_layers(tracked))),
+        ("and track_layers", ours(layers)),
+        (
+            "all that, with a call of accumulate for each microbatch",
+            ours(gradjax.accumulate(layers, every), in_calls=True),
+        ),
+        ("the same with adaptive_batch", ours(adaptive, in_calls=True)),
     ]
     return [cases[0], cases[-1]] if brief else cases

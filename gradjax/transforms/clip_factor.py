@@ -1,11 +1,13 @@
 """The factor by which a clip multiplies gradients, and how it is applied."""
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from gradjax.core.norms.grouping import by_platform
 from gradjax.core.numerics import multiply
 from gradjax.core.trees import Scalar, Tree, map_gradients
 
@@ -49,7 +51,30 @@ def clip_factor(limit: Scalar, norm: Array, eps: Scalar = 0.0) -> ClipFactor:
 @jax.jit
 def _scaled(leaf: Array, factor: ClipFactor, idle: Array) -> Array:
     """The jit lets leaves of one shape share one trace."""
+    plain = functools.partial(_product, factor=factor, idle=idle)
+    if leaf.dtype != jnp.bfloat16:
+        return plain(leaf)
+    return by_platform(leaf, gpu=plain, default=lambda leaf: _bfloat16_product(leaf, factor, idle))
+
+
+def _product(leaf: Array, factor: ClipFactor, idle: Array) -> Array:
     return jnp.where(idle, leaf, multiply(leaf, factor.coarse, factor.fine))
+
+
+@jax.custom_jvp
+def _bfloat16_product(leaf: Array, factor: ClipFactor, idle: Array) -> Array:
+    """The same bits as `_product`, for a CPU. XLA casts bfloat16 more slowly than these shifts."""
+    bits = lax.bitcast_convert_type(leaf, jnp.uint16)
+    wide = lax.bitcast_convert_type(bits.astype(jnp.uint32) << 16, jnp.float32)
+    product = multiply(wide, factor.coarse, factor.fine)
+    exact = lax.bitcast_convert_type(product, jnp.uint32)
+    # A tie goes to the even neighbour. Rounding could turn a NaN into a number.
+    half = jnp.where(jnp.isnan(product), 0, 0x7FFF + ((exact >> 16) & 1))
+    rounded = ((exact + half) >> 16).astype(jnp.uint16)
+    return lax.bitcast_convert_type(jnp.where(idle, bits, rounded), jnp.bfloat16)
+
+
+_bfloat16_product.defjvp(functools.partial(jax.jvp, _product))
 
 
 def _quotient_up_to_one(limit: Array, norm: Array) -> ClipFactor:

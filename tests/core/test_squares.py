@@ -117,3 +117,14 @@ def test_adaptive_clipping_on_the_gpu_path(explicit):
         compiled = update.lower(grads, (), params).compile()
     close(compiled(grads, (), params)[0], expected)
     assert not any(op in compiled.as_text() for op in ("all-gather", "all-to-all"))
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="A GPU fuses the stacks away.")
+@pytest.mark.parametrize(
+    "function",
+    [gradjax.leaf_norms, lambda tree: gradjax.adaptive_grad_clip(0.1).update(tree, (), tree)[0]],
+)
+def test_many_small_leaves_are_not_all_stacked_at_once(function):
+    tree = [jax.ShapeDtypeStruct((32, 64), jnp.float32)] * 320
+    temporaries = jax.jit(function).lower(tree).compile().memory_analysis().temp_size_in_bytes
+    assert temporaries < 0.4 * 320 * 32 * 64 * 4

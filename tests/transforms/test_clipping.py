@@ -146,3 +146,22 @@ def test_specs_and_labels_of_the_whole_tree_serve_under_masked():
         {"a": True, "b": False},
     )
     close(once(tx, {"a": jnp.array(5.0), "b": {"c": jnp.array(7.0)}})[0], {"a": 1, "b": {"c": 7}})
+
+
+@pytest.mark.parametrize("factor", [1.0, 0.75, 0.3])
+def test_every_bfloat16_is_scaled_and_rounded_as_in_numpy(factor):
+    values = np.arange(2**16, dtype=np.uint16).view(jnp.bfloat16)
+    with np.errstate(invalid="ignore"):
+        # XLA flushes the values below the smallest normal float.
+        values = values[~(abs(values.astype(np.float32)) < 1e-36)]
+        expected = (values.astype(np.float32) * np.float32(factor)).astype(jnp.bfloat16)
+    tx = gradjax.clip_by_global_norm(factor, weights={"norm": 1, "values": 0})
+    updates, _ = once(tx, {"norm": jnp.ones(1), "values": values})
+    np.testing.assert_array_equal(np.float32(updates["values"]), np.float32(expected))
+
+
+def test_a_bfloat16_clip_has_a_derivative():
+    def first(grads):
+        return once(CLIP, grads)[0][0].astype(jnp.float32)
+
+    close(jax.grad(first)(jnp.array([3, 4], jnp.bfloat16)), [16 / 125, -12 / 125], 2e-2)

@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from gradjax.core.norms.roles import Roles
-from gradjax.core.sharding.types import hides_layout
+from gradjax.core.sharding.types import hides_layout, is_whole, varying
 
 # The most leaves in one kernel. XLA stops fusing when a kernel has too many operands.
 GROUP_SIZE = 32
@@ -41,6 +42,35 @@ def alike(leaves: Sequence[Array], largest: float, roles: Roles) -> list[list[in
     return [chunk for group in members.values() for chunk in chunks(group)]
 
 
+class Turns:
+    """Makes each stack of small leaves wait for the one before, so that they can share a buffer.
+
+    XLA for CPUs would else fill all stacks at once, which takes a copy of the tree.
+    """
+
+    def __init__(self) -> None:
+        self._last_result: Array | None = None
+
+    def take(self, function: Callable[[list[Any]], Any], group: list[Any]) -> Any:
+        """`function(group)`, for a group of leaves that are `alike`, or of pairs of such leaves."""
+        first, *others = group
+        leaves = jax.tree.leaves(first)
+        is_large = others and len(group) * leaves[0].size > SMALL_LEAF
+        if not is_large or not all(map(is_whole, leaves)):
+            return function(group)
+        result = function([jax.tree.map(self._after_the_last, first), *others])
+        self._last_result = jax.tree.leaves(result)[0]
+        return result
+
+    def _after_the_last(self, leaf: Array) -> Array:
+        if self._last_result is None or varying(self._last_result) != varying(leaf):
+            return leaf
+        value = jnp.real(self._last_result.ravel()[0])
+        # XLA does not see that this is never true. The barrier keeps it out of the stack's kernel.
+        never = (value < 0) & (value > 0)
+        return lax.optimization_barrier(jnp.where(never, jnp.zeros_like(leaf), leaf))
+
+
 def map_alike(
     function: Callable[[list[Any]], list[Array]], pairs: list[tuple[Array, Array]], roles: Roles
 ) -> list[Array]:
@@ -48,7 +78,9 @@ def map_alike(
     return by_platform(
         pairs,
         gpu=functools.partial(map_groups, function, largest=math.inf, roles=roles),
-        default=functools.partial(map_groups, function, largest=SMALL_LEAF, roles=roles),
+        default=functools.partial(
+            map_groups, function, largest=SMALL_LEAF, roles=roles, in_turn=True
+        ),
     )
 
 
@@ -57,9 +89,13 @@ def map_groups(
     pairs: list[tuple[Array, Array]],
     largest: float,
     roles: Roles,
+    in_turn: bool = False,
 ) -> list[Array]:
     """One result for each pair, in their order."""
     results: dict[int, Array] = {}
+    turns = Turns()
     for places in alike([first for first, _ in pairs], largest, roles):
-        results.update(zip(places, function([pairs[place] for place in places]), strict=True))
+        group = [pairs[place] for place in places]
+        own = turns.take(function, group) if in_turn else function(group)
+        results.update(zip(places, own, strict=True))
     return [results[place] for place in range(len(pairs))]

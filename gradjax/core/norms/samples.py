@@ -60,7 +60,10 @@ class Samples(struct.PyTreeNode):
         scatter = self.scatter + other.scatter
         if squares is not None:
             scatter += self._gap_to(other, self.weight * divide(other.weight, weight), squares)
-        total = [ours + theirs for ours, theirs in zip(self.total(), other.total(), strict=True)]
+        total = [
+            _weighted_sum(ours, self.factor, theirs, other.factor)
+            for ours, theirs in zip(self.leaves, other.leaves, strict=True)
+        ]
         return Samples(total, jnp.ones_like(self.factor), weight, scatter)
 
     def merge_across(self, axes: Axes, squares: Squares) -> "Samples":
@@ -83,11 +86,22 @@ class Samples(struct.PyTreeNode):
         # With `to_their_mean` outside the square, only one of the two sets has to be multiplied.
         ratios = copies_for(self.leaves, divide(to_our_mean, to_their_mean))
         gaps = [
-            theirs - multiply(ours, ratio)
+            _difference(theirs, ours, ratio)
             for ours, theirs, ratio in zip(self.leaves, other.leaves, ratios, strict=True)
         ]
         weighted = multiply(squares(gaps), to_their_mean, to_their_mean * weight)
         return jnp.where(weight == 0, 0.0, weighted)
+
+
+# These jits let leaves of one shape share one trace.
+@jax.jit
+def _weighted_sum(first: Array, first_factor: Array, second: Array, second_factor: Array) -> Array:
+    return multiply(first, first_factor) + multiply(second, second_factor)
+
+
+@jax.jit
+def _difference(first: Array, second: Array, second_factor: Array) -> Array:
+    return first - multiply(second, second_factor)
 
 
 def wide_zeros(params: Tree) -> Tree:

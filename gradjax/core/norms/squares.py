@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gradjax.core.norms.grouping import SMALL_LEAF, alike, by_platform, chunks
+from gradjax.core.norms.grouping import SMALL_LEAF, Turns, alike, by_platform, chunks
 from gradjax.core.norms.roles import Roles
 from gradjax.core.numerics import widen
 from gradjax.core.sharding import types
@@ -84,7 +84,7 @@ def streaming_row_sums(
     roles: Roles = None,
 ) -> Array:
     """The sum of each row for a CPU: only small leaves share a reduction."""
-    return _row_sums(leaves, depths, scale, alike(leaves, SMALL_LEAF, roles), in_turn=True)
+    return _row_sums(leaves, depths, scale, alike(leaves, SMALL_LEAF, roles), Turns())
 
 
 def magnitude(leaf: Array) -> Array:
@@ -116,14 +116,6 @@ def copies_for(leaves: Sequence[Array], factor: Array) -> list[Array]:
     """
     copies = iter(lax.optimization_barrier([factor for x in leaves if x.size > SMALL_LEAF]))
     return [next(copies) if x.size > SMALL_LEAF else factor for x in leaves]
-
-
-def after(sums: Array, leaf: Array) -> Array:
-    """The same leaf, in a form that XLA can work out only once it has those sums of squares.
-
-    XLA for CPUs would else fill all stacks of small leaves at once, which takes a copy of the tree.
-    """
-    return lax.optimization_barrier(jnp.where(sums.ravel()[0] < 0, jnp.zeros_like(leaf), leaf))
 
 
 def _total(
@@ -166,25 +158,21 @@ def _row_sums(
     depths: tuple[int, ...],
     scale: Scalar | None,
     groups: list[list[int]],
-    in_turn: bool = False,
+    turns: Turns | None = None,
 ) -> Array:
-    """`scale` is one number, or one for each row. `in_turn` lets large stacks share a buffer."""
+    """`scale` is one number, or a vector with one for each row."""
     ends = np.cumsum([math.prod(x.shape[:depth]) for x, depth in zip(leaves, depths, strict=True)])
     rows = np.split(np.arange(ends[-1]), ends[:-1])
     sums = []
     summed_rows = []
-    last_stack = None
     for group in groups:
         for depth in dict.fromkeys(depths[place] for place in group):
             members = [place for place in group if depths[place] == depth]
             own_rows = np.concatenate([rows[place] for place in members])
             own_scale = scale[own_rows] if isinstance(scale, Array) else scale
             stack = [leaves[place] for place in members]
-            waits = in_turn and len(stack) > 1 and len(stack) * stack[0].size > SMALL_LEAF
-            if waits and last_stack is not None:
-                stack[0] = after(last_stack, stack[0])
-            sums.append(_sums_of_group(stack, depth, own_scale))
-            last_stack = sums[-1] if waits else last_stack
+            summed = functools.partial(_sums_of_group, depth=depth, scale=own_scale)
+            sums.append(turns.take(summed, stack) if turns else summed(stack))
             summed_rows.append(own_rows)
     return jnp.concatenate(sums)[np.argsort(np.concatenate(summed_rows))]
 

@@ -93,12 +93,13 @@ class _TrackLayers(Wrapper):
 
         # In the branch that writes the parameters, a norm would make XLA copy all of them.
         is_due = call.proceeds & layers.wants_weight_norms(self.norms_every)
-        param_norms, update_norms = branch(
-            is_due, lambda: self._weight_norms(call, state, measured, grouping), zeros
-        )
+        param_norms = self._param_norms(call, is_due, grouping)
+        update_norms = self._update_norms(call, is_due, state, measured, grouping)
         if call.is_conditional:
             # The step overwrites the parameters and moments, so it has to wait for those norms.
-            call = call.replace(proceeds=waiting_for(update_norms, call.proceeds))
+            call = call.replace(
+                proceeds=waiting_for(update_norms + abs(param_norms), call.proceeds)
+            )
         output, inner_state = self.pass_on(call, state.inner_state, measured)
 
         peers = context.layout_for(self.layout).peers(call.grads)
@@ -107,10 +108,20 @@ class _TrackLayers(Wrapper):
         layers = layers.after_decision(state.inner_state, inner_state, call, peers)
         return output, LayerState(call.if_it_arrived(layers, state.layers), inner_state)
 
-    def _weight_norms(
-        self, call: Call, state: LayerState, measured: Measurement, grouping: "_Grouping"
-    ) -> tuple[Array, Array]:
-        """The norms of the parameters, and of the change that this call is about to make."""
+    def _param_norms(self, call: Call, is_due: Array, grouping: "_Grouping") -> Array:
+        if call.params is None:
+            return jnp.full(grouping.count, UNKNOWN, jnp.float32)
+        return branch(is_due, lambda: grouping.of_tree(call.params), zeros)
+
+    def _update_norms(
+        self,
+        call: Call,
+        is_due: Array,
+        state: LayerState,
+        measured: Measurement,
+        grouping: "_Grouping",
+    ) -> Array:
+        """The norms of the change that this call is about to make."""
         narrow = {p: x for p, x in gradients(differentiated(call.params)).items() if is_narrow(x)}
 
         def change(path: Path, update: Array) -> Array:
@@ -124,11 +135,14 @@ class _TrackLayers(Wrapper):
         def of_updates(updates: Tree) -> Array:
             return grouping.of_tree(map_gradients(change, differentiated(updates)), stored=False)
 
-        output = call.output._replace(of_step=of_updates, without_step=zeros)
-        update_norms, _ = self.pass_on(call.replace(output=output), state.inner_state, measured)
-        if call.params is None:
-            return jnp.full_like(update_norms, UNKNOWN), update_norms
-        return grouping.of_tree(call.params), update_norms
+        def norms(call: Call) -> Array:
+            output = call.output._replace(of_step=of_updates, without_step=zeros)
+            return self.pass_on(call.replace(output=output), state.inner_state, measured)[0]
+
+        if call.is_conditional:
+            # The optimizer has a branch already. A second around it would take long to compile.
+            return norms(call.only_if(is_due))
+        return branch(is_due, lambda: norms(call), zeros)
 
     def _grouping(self, grads: Tree, state: LayerState, measured: Measurement) -> "_Grouping":
         rows = self.rows_wanted(grads, state, self.layout)
