@@ -91,6 +91,8 @@ class _TrackLayers(Wrapper):
         measured = self.measure(call, state)
         grouping = self._grouping(call.grads, state, measured)
 
+        if checks.is_traced(call.proceeds):
+            call = call.replace(traces={})
         # In the branch that writes the parameters, a norm would make XLA copy all of them.
         is_due = call.proceeds & layers.wants_weight_norms(self.norms_every)
         param_norms = self._param_norms(call, is_due, grouping)

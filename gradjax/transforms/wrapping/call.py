@@ -90,6 +90,7 @@ class Call:
         proceeds: Whether every wrapper so far lets the call through. A wrapper never branches on
             its own decision. It adds it here, and the optimizer runs in one branch on the result.
         fp8_state: What came with the gradients. It must be finite too, but counts in no norm.
+        traces: If the call is passed on twice, the optimizer's traces, for both to share.
     """
 
     grads: Tree
@@ -100,6 +101,7 @@ class Call:
     steps: Steps = dataclasses.field(default_factory=Steps)
     fp8_state: Leaves = dataclasses.field(default_factory=dict)
     batch: BatchFacts = dataclasses.field(default_factory=BatchFacts)
+    traces: dict[Any, Callable[[], Any]] | None = None
 
     @property
     def is_conditional(self) -> bool:

@@ -129,12 +129,19 @@ def run_optimizer(update: Callable[..., Any], call: Call, state: Tree) -> tuple[
         updates, state = update(call.grads, state, call.params, **call.extra_args)
         return call.output.of_step(updates), state
 
-    def step() -> tuple[Tree, Tree]:
+    def optimized() -> tuple[Tree, Tree]:
         grads = as_wide_as(call.params, call.grads)
         # Widened gradients may meet narrow moments, which strict promotion would refuse.
         with context.widening(call.grads, grads), jax.numpy_dtype_promotion("standard"):
             updates, new_state = update(grads, state, call.params, **call.extra_args)
-        updates = _in_plain_dtypes(updates, update, call, state)
+        return _in_plain_dtypes(updates, update, call, state), new_state
+
+    run: Callable[[], tuple[Tree, Tree]] = optimized
+    if call.traces is not None:
+        run = call.traces.setdefault((id(call.grads), id(state)), jax.jit(optimized, inline=True))
+
+    def step() -> tuple[Tree, Tree]:
+        updates, new_state = run()
         return call.output.of_step(updates), conform(new_state, state, "The state of tx")
 
     return branch(
