@@ -11,6 +11,8 @@ from gradjax.core.states import USUAL_INNER
 
 _INNER = (*USUAL_INNER, "fast_state", "adv_state")
 _MOMENTS = ("mu", "nu", "trace")
+_COPIES = ("z", "x0", "params0", "init_params", "init_particles", "cache")
+_AGES = ("count", "t")
 
 GATHERS_CALLS = Order(
     Rank.BATCH,
@@ -29,7 +31,7 @@ TRAIN_STATE = declare(
     moments=("params",),
     counts_calls=("step",),
 )
-SCHEDULE = declare(optax.ScaleByScheduleState, "count", moments=("count",))
+SCHEDULE = declare(optax.ScaleByScheduleState, "count", moments=("count",), schedule_count="count")
 MULTI_STEPS = declare(
     optax.MultiStepsState,
     "the batch of optax.MultiSteps",
@@ -39,6 +41,8 @@ MULTI_STEPS = declare(
     order=GATHERS_CALLS,
     decision=lambda state: Decision(kept=(state.mini_step != 0) | (state.gradient_step == 0)),
     gathered=lambda state: (state.mini_step, None),
+    open_batch=("mini_step", "acc_grads"),
+    counts_updates=("gradient_step",),
 )
 declare(
     optax.InjectStatefulHyperparamsState,
@@ -57,10 +61,26 @@ declare(optax.PartitionState, "inner_states", inner_by_name=("inner_states",))
 
 def _declare_by_habit(cls: Any, **facts: Any) -> None:
     """Declares a state whose fields are named as optax usually names them."""
-    inner = tuple(name for name in cls._fields if name in _INNER)
-    moments = tuple(name for name in cls._fields if name in _MOMENTS)
-    title = ", ".join(sorted(cls._fields))
-    declare(cls, title, inner=inner, mirrors=moments, moments=moments, history=(), **facts)
+
+    def among(names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(name for name in cls._fields if name in names)
+
+    habits: dict[str, Any] = {
+        "inner": among(_INNER),
+        "mirrors": among(_MOMENTS),
+        "moments": among(_MOMENTS),
+        "copies": among(_COPIES),
+        "age": next(iter(among(_AGES)), None),
+        "history": (),
+    }
+    declare(cls, ", ".join(sorted(cls._fields)), **(habits | facts))
+
+
+_B1_HAS_CHANGED = (
+    "The parameters of a schedule-free optimizer are a mix of its iterates by b1, so another b1 "
+    "would change the weights that it evaluates. Keep b1, or start a new optimizer on "
+    "optax.contrib.schedule_free_eval_params of the saved state."
+)
 
 
 # Other optimizers save the same fields as Adam, and a restored state is taken for the first.
@@ -68,8 +88,15 @@ _FACTS: dict[Any, dict[str, Any]] = {
     optax.ScaleByAdamState: {},
     optax.MaskedState: {},
     optax.ApplyIfFiniteState: {"flow": Flow.WRAPS},
-    optax.contrib.MuonState: {"settings": lambda state: [("ns_coeffs",)]},
-    optax.contrib.ScheduleFreeState: {"settings": lambda state: [("b1",)]},
+    optax.ZeroNansState: {"history": ("found_nan",)},
+    # Lion and Muon keep only the direction of their moment, so its size needs no correction.
+    optax.ScaleByLionState: {"age": None},
+    optax.contrib.MuonState: {"settings": lambda state: [("ns_coeffs",)], "age": None},
+    optax.contrib.SAMState: {"apart": ("adv_state",)},
+    optax.contrib.ScheduleFreeState: {
+        "settings": lambda state: [("b1",)],
+        "binding": (("b1", _B1_HAS_CHANGED),),
+    },
 }
 _DECLARED_ABOVE = {SCHEDULE.cls, MULTI_STEPS.cls, optax.PartitionState}
 for _name, _cls in (vars(optax) | vars(optax.contrib)).items():

@@ -54,6 +54,8 @@ class Kind:
         inner: The fields that hold the state of an inner transform.
         inner_by_name: The fields that hold a dict of such states.
         parts: The fields that hold further states of this transform, each declared on its own.
+        apart: Those of the fields above whose states have a job of their own. `adopt` continues
+            them only from states in a field of the same name.
         mirrors: The fields that have the form of the parameters. No reader looks into them.
         optional: Other fields that may be empty, and are then missing from an `nnx.State`.
         marks: If given, any node with these fields is of this kind, whatever others it has.
@@ -68,7 +70,11 @@ class Kind:
         incident: Takes the state's `Node` on the host, and gives an `Incident` or `None`.
         reset: Gives the fields that `reset_guard` changes. It also takes that function's `scale`.
         settings: Gives the paths of the arrays that come from the program, not from a checkpoint.
+        binding: Those settings without which the state's other arrays lose their meaning, each with
+            a sentence on what to do if it has changed.
         moments: The fields that `adopt` must not lose.
+        copies: The fields that start as a copy of the parameters.
+        open_batch: The fields that hold the calls of a batch that is not full yet.
         history: The fields that a run can rebuild, by default all others. In a field that is
             neither, `adopt` takes every array but a lone scalar for a moment.
         subject: The field that says which leaves or groups the state is about. If that has
@@ -76,6 +82,9 @@ class Kind:
         about_subject: If given, only the arrays at these paths start again.
         counts_calls: The counters of calls.
         counts_updates: The counters of the optimizer's steps.
+        overflows: The counter of those calls in `counts_calls` that overflowed.
+        schedule_count: The counter that a schedule reads.
+        age: The counter by which the optimizer corrects its moments for having started at zero.
         is_interchangeable: Whether several such states all say the same, or only describe the
             last step, so that `adopt` need not tell them apart.
     """
@@ -85,6 +94,7 @@ class Kind:
     inner: tuple[str, ...] = ()
     inner_by_name: tuple[str, ...] = ()
     parts: tuple[str, ...] = ()
+    apart: tuple[str, ...] = ()
     mirrors: tuple[str, ...] = ()
     optional: tuple[str, ...] = ()
     marks: tuple[str, ...] = ()
@@ -101,12 +111,18 @@ class Kind:
     incident: Callable[[Any], "Incident | None"] | None = None
     reset: Callable[[Any, Any], dict[str, Any]] | None = None
     settings: Callable[[Any], Collection[tuple[str, ...]]] = lambda state: ()
+    binding: tuple[tuple[str, str], ...] = ()
     moments: tuple[str, ...] = ()
+    copies: tuple[str, ...] = ()
+    open_batch: tuple[str, ...] = ()
     history: tuple[str, ...] | None = None
     subject: str | None = None
     about_subject: tuple[tuple[str, ...], ...] = ()
     counts_calls: tuple[str, ...] = ()
     counts_updates: tuple[str, ...] = ()
+    overflows: str | None = None
+    schedule_count: str | None = None
+    age: str | None = None
     is_interchangeable: bool = False
 
     @property

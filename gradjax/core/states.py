@@ -213,7 +213,8 @@ def _foreign(source: Tree, fields: dict[str, Any], known: Collection[frozenset[s
         and None not in map(fields_of, fields.values())
     ):
         inner = tuple(fields)
-    return Kind(None, ", ".join(sorted(fields)), inner=inner, moments=tuple(fields))
+    age = "count" if "count" in fields else None
+    return Kind(None, ", ".join(sorted(fields)), inner=inner, moments=tuple(fields), age=age)
 
 
 def _as_declared(tree: Tree, view: Callable[[Any], Any]) -> Any:

@@ -25,11 +25,12 @@ class PendingFp8State(NamedTuple):
     inner_state: Tree
 
 
-declare(
+PENDING_FP8 = declare(
     PendingFp8State,
     "the fp8 state of the batch that is being gathered",
     inner=("inner_state",),
     flow=Flow.WRAPS,
+    open_batch=("pending_fp8",),
 )
 
 

@@ -130,6 +130,7 @@ declare(
     subject="leaf_names",
     about_subject=(("leaf_names",), ("last_overflow", "overflow_leaves")),
     counts_calls=("attempted_steps",),
+    overflows="skipped_steps",
     is_interchangeable=True,
 )
 GUARD = declare(

@@ -205,8 +205,11 @@ def test_between_multi_steps_and_accumulate(stop, saved_as):
         state, _ = gradjax.adopt(blank(ours), saved_as(form, train(theirs, 0, stop)))
         state, _ = jax.lax.scan(with_stats, state, jax.tree.map(lambda x: x[stop:], GRADS))
         close(state.params, unbroken, 1e-6, 1e-6)
-        state, _ = gradjax.adopt(blank(theirs), saved_as(form, train(ours, 0, stop)))
-        close(train(state, stop, 12).params, unbroken, 1e-6, 1e-6)
+        # On the way back, the open batch is dropped, so its calls are made again.
+        state, report = gradjax.adopt(blank(theirs), saved_as(form, train(ours, 0, stop)))
+        close(train(state, 6, 12).params, unbroken, 1e-6, 1e-6)
+        assert state.opt_state.gradient_step == 2
+        assert ("open batch of 2 calls at opt_state was dropped" in str(report)) == (stop == 8)
 
 
 def test_warm_up_does_not_start_again_under_adaptive_batch():
@@ -318,9 +321,10 @@ def test_a_new_head_must_be_allowed_by_name():
             gradjax.adopt(our_state(ADAMW, params), saved, allow_dropped=allow_dropped)
     with pytest.raises(ValueError, match="params/inner_state/value"):
         gradjax.adopt(our_state(ADAMW, params), saved, allow_dropped="params/inner_state/0")
-    state, report = gradjax.adopt(
-        our_state(ADAMW, params), saved, allow_dropped=["params/inner_state"]
-    )
+    with pytest.warns(UserWarning, match="moments of inner_state/0, inner_state/extra start"):
+        state, report = gradjax.adopt(
+            our_state(ADAMW, params), saved, allow_dropped=["params/inner_state"]
+        )
     identical(state.opt_state[0].nu["mu"], saved.opt_state[0].nu["mu"])
     identical(state.params["inner_state"], params["inner_state"])
     assert str(report).splitlines()[1:3] == [
@@ -342,7 +346,7 @@ def test_what_cannot_be_told_is_an_error():
         ({"dense": {"kernel": np.ones(2)}}, {}, r"has the keys \['dense'\]"),
         ({"model": PARAMS, "optimizer": ADAMW.init(PARAMS)}, {}, "model/mu.*'params', 'opt_state'"),
         (fresh, {"allow_dropped": 3}, "allow_dropped must be"),
-        (flax_state(OPTIMIZERS["two adams"]), {}, "inner_states/fast"),
+        (flax_state(OPTIMIZERS["muon"]), {}, "inner_states/muon"),
     ]:
         with pytest.raises(ValueError, match=message):
             gradjax.adopt(our_state(ADAMW), saved, **options)
@@ -405,7 +409,7 @@ def by_path(state):
 
 
 def identity_of(path, state):
-    """The partition labels of a leaf, the fields of the state that holds it, and its path there."""
+    """The fields of the state that holds a leaf, its path there, and a history's labels."""
     node, labels, holder = state, [], None
     for depth, key in enumerate(names := path.split("/")):
         if hasattr(node, "_fields") or hasattr(node, "replace"):
@@ -414,12 +418,15 @@ def identity_of(path, state):
             node = getattr(node, key)
         else:
             node = node[int(key)] if isinstance(node, tuple) else node[key]
-    return labels, holder
+    fields, _ = holder
+    follows_its_parameters = fields in (("count",), ("count", "mu", "nu"))
+    return holder, None if follows_its_parameters else labels
 
 
 @pytest.mark.parametrize("seed", range(60))
 @pytest.mark.filterwarnings("ignore:The wrappers are in a harmful order")
 @pytest.mark.filterwarnings("ignore:tx has a schedule")
+@pytest.mark.filterwarnings("ignore:The moments of .* start afresh")
 def test_between_random_chains_nothing_is_misplaced_or_lost_unreported(seed):
     rng, marks = np.random.default_rng(seed), itertools.count(1000)
     fresh = random_state(rng)

@@ -1,55 +1,79 @@
-"""`adopt`: its checks, and putting each saved array where the fresh state has its own."""
+"""`adopt`: the checks of its arguments, and its steps in their order."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
 
 from gradjax.core import checks
-from gradjax.core.optax_states import SCHEDULE, TRAIN_STATE
-from gradjax.core.registry import kind_of
-from gradjax.core.sharding.types import is_readable, on_host
-from gradjax.core.states import fields_of, is_chain, with_arrays
-from gradjax.core.trees import Path, Tree, is_key, name_of
-from gradjax.training.adoption import carrying, remainders
+from gradjax.core.sharding.types import is_readable
+from gradjax.core.states import with_arrays
+from gradjax.core.trees import Path, Tree, name_of
+from gradjax.training.adoption import arrays, batches, carrying, cautions, dependents, remainders
+from gradjax.training.adoption.conversion import Conversion, Unconverted
+from gradjax.training.adoption.counts import continued_counts
+from gradjax.training.adoption.losses import Losses
 from gradjax.training.adoption.matching import match
-from gradjax.training.adoption.parts import Leaf, Part, parts_of
-from gradjax.training.adoption.report import AdoptionReport, Entry
-
-_MOST_PATHS = 5
+from gradjax.training.adoption.parts import Leaf, Part, leaves_of, parts_of_both
+from gradjax.training.adoption.report import AdoptionReport, Entry, Notes
 
 
 def adopt(
-    fresh: Tree, saved: Tree, *, allow_dropped: bool | str | Sequence[str] = False
+    fresh: Tree,
+    saved: Tree,
+    *,
+    allow_dropped: bool | str | Sequence[str] = False,
+    convert: Callable[[Tree, Tree], Tree] | None = None,
 ) -> tuple[Tree, AdoptionReport]:
     """Fills a freshly built state from a saved one of another shape. Returns it, and a report.
 
-    The states of single transforms match by their field names, parameter paths and partition
-    labels, and not by their place in a chain. Adam, Adamax and Yogi save alike, so one of them is
-    taken for another without a word.
+    The states of single transforms match by their field names and parameter paths, and not by their
+    place in a chain. Moments and schedules follow their parameters to other partition labels, if
+    those that come together have counted the same steps. Two states that nothing tells apart, such
+    as those of two `optax.trace`, are an error unless they have kept their places.
 
     Parameters, `step`, moments, schedule counts, dynamic loss scales, histories and the diverged
-    mark carry over. Between float32 and `master_weights`, parameters lose no bit. Settings, dtypes
-    and shardings come from `fresh`. A new count of calls starts at the saved `step`. An array that
-    already has the right dtype and sharding is not copied, so the result shares it with `saved`.
+    mark carry over. Settings, dtypes and shardings come from `fresh`, and it is an error if a dtype
+    cannot hold the saved values. Between float32 and `master_weights`, parameters lose no bit.
+    Without the parameters in both states, the remainders then start again or are dropped.
+
+    A new counter starts at the saved run's number of calls, or inside `accumulate` at its number of
+    updates. So does a schedule that has moved across `accumulate`, or takes over from
+    `lr_multiplier`. Any other new schedule starts at 0. An optimizer that begins with a copy of the
+    parameters, such as a schedule-free one, gets the adopted ones. fp8 state follows the loss
+    scale.
+
+    An array that already has the right dtype and sharding is not copied, so do not use `saved`
+    after you have donated the result. NumPy arrays go to the devices, and need room beside `fresh`.
 
     Args:
         fresh: A Flax or gradjax `TrainState`, an optax state, or `nnx.state(optimizer)`.
         saved: Any of those, or the plain dicts and lists that Orbax or `flax.serialization`
-            restore without a target. A dict of your own needs the keys of a train state:
-            `"params"`, `"opt_state"` or both, and `"step"` if you have it.
+            restore without a target. On either side, a dict of your own needs the keys of a train
+            state: `"params"`, `"opt_state"` or both, and `"step"` if you have it. Without `"step"`,
+            the step is worked out from the optimizer's counters.
         allow_dropped: Dropping parameters, moments or a schedule's count is an error, unless this
-            is true or lists prefixes of their saved paths. The prefix of a parameter covers its
-            moments. Only a listed prefix lets an array go whose shape has changed, or settles an
-            ambiguous match.
+            is true or lists prefixes of their saved paths. Every array of a state that is neither
+            optax's nor gradjax's counts as a moment. The prefix of a parameter covers its moments.
+            Only a listed prefix lets an array go that does not fit, lets all parameters go, or
+            settles an ambiguous match.
+        convert: For a model whose tree has changed. `convert(saved_tree, fresh_tree)` returns the
+            saved values in the form of the fresh tree. It may move, copy, drop or fill elements,
+            but not compute with them, and should take new elements from the fresh tree. It is
+            called on the parameters and on each tree of their form, such as a moment, and once on
+            a tree of marks that shows where it takes each parameter. Its trees are whole, with
+            zeros in the holes of a partition. They hold bare arrays, without the boxes of Flax, and
+            16-bit ones come as float32 where dtypes differ or there are remainders. It cannot be
+            applied to factored moments, batch statistics, fp8 state or a history for each leaf. If
+            it moves their parameters, `allow_dropped` must cover them.
 
     Returns:
-        The state, and a report with the lists of paths `kept`, `started` and `dropped`.
+        The state, and a report with the lists of paths `kept`, `started` and `dropped`. Its text
+        ends with notes on anything that could not be carried over exactly.
 
     Examples:
         >>> old = optax.adam(0.1)
@@ -61,117 +85,61 @@ def adopt(
     """
     checks.on_host("adopt", (fresh, saved), "Call it outside jit.")
     _check_is_fresh(fresh, saved)
-    given_up = _GivenUp(allow_dropped)
-    fresh_parts = parts_of(fresh)
-    saved_parts = parts_of(saved, like=fresh_parts)
+    fresh_parts, saved_parts = parts_of_both(fresh, saved)
     _check_is_state(saved_parts)
+    losses = Losses(allow_dropped, saved_parts)
+    notes = Notes()
+    if convert is None:
+        conversion = Unconverted(fresh_parts, saved_parts)
+    else:
+        conversion = Conversion(convert, fresh_parts, saved_parts, losses, notes)
 
-    sources: dict[Path, Leaf] = {}
-    used: set[Path] = set()
-    candidates = carrying.translated(saved_parts, fresh_parts)
-    for part, source in match(fresh_parts, candidates, given_up.lists_all_of):
-        for path, leaf in carrying.carried(part, source).items():
-            if _fits(leaf, part.leaves[path], may_go=given_up.lists(source, path, leaf)):
-                sources[part.leaves[path].path] = leaf
-                used.add(leaf.path)
+    sources, counts = _sources_and_counts(conversion, losses, notes)
+    rescaled = dependents.rescaled_fp8_state(fresh_parts, saved_parts, sources)
+    broken = batches.broken(conversion.fresh, conversion.saved, sources, rescaled)
+    sources = {path: leaf for path, leaf in (sources | rescaled).items() if path not in broken}
+    values = {path: x for path, x in conversion.filled.items() if path not in broken}
+    values |= {path: leaf.value for path, leaf in sources.items()} | counts
+    values |= dict(dependents.started_copies(fresh_parts, values))
+    exact = dict(remainders.converted(fresh_parts, saved_parts, sources))
+    sources |= exact
+    values |= {path: leaf.value for path, leaf in exact.items()}
 
-    better = dict(remainders.converted(fresh_parts, saved_parts, sources))
-    sources |= better
-    used |= {leaf.path for leaf in better.values()}
-
-    dropped = [
-        (part, path) for part, path in _paths(saved_parts) if part.leaves[path].path not in used
-    ]
-    lost = given_up.lost_among(dropped)
-    if lost:
-        raise ValueError(_complaint(lost, fresh_parts, saved))
-    leaves = {}
-    kept = []
-    started = []
-    for part in fresh_parts:
-        counts = carrying.started_counts(saved_parts, part)
-        for path, leaf in part.leaves.items():
-            if leaf.path in sources:
-                kept.append(name_of(leaf.path))
-                leaves[leaf.path] = _like(sources[leaf.path].value, leaf.value)
-            else:
-                started.append(_entry(part, path))
-                leaves[leaf.path] = _started(leaf, counts.get(path))
-    report = AdoptionReport(kept, started, [_entry(part, path) for part, path in dropped])
-    return with_arrays(fresh, leaves), report
-
-
-class _GivenUp:
-    """The argument `allow_dropped`."""
-
-    def __init__(self, allow_dropped: Any) -> None:
-        self.allows_all = allow_dropped is True
-        listed = [] if isinstance(allow_dropped, bool) else allow_dropped
-        listed = [listed] if isinstance(listed, str) else listed
-        is_collection = isinstance(listed, (list, tuple, set))
-        if not is_collection or not all(isinstance(prefix, str) for prefix in listed):
-            raise ValueError(
-                "allow_dropped must be True, False or a list of path prefixes such as "
-                f"['params/head'], got {allow_dropped!r}."
-            )
-        self.prefixes = tuple(f"{prefix.strip('/')}/" for prefix in listed)
-
-    def lists(self, part: Part, path: Path, leaf: Leaf) -> bool:
-        """Whether a prefix covers the leaf, or the parameter whose moment it is."""
-        paths = [leaf.path]
-        if not part.is_like(TRAIN_STATE) and path[1:]:
-            paths.append(("params", *path[1:]))
-        return any(f"{name_of(own)}/".startswith(self.prefixes) for own in paths)
-
-    def lists_all_of(self, part: Part) -> bool:
-        """Whether prefixes cover the whole part."""
-        return all(self.lists(part, path, leaf) for path, leaf in part.leaves.items())
-
-    def lost_among(self, dropped: list[tuple[Part, Path]]) -> list[tuple[Part, Path]]:
-        """The essential arrays that would be dropped although `allow_dropped` does not allow it."""
-        if self.allows_all:
-            return []
-        return [
-            (part, path)
-            for part, path in dropped
-            if part.is_essential(path) and not self.lists(part, path, part.leaves[path])
-        ]
-
-
-def _complaint(lost: list[tuple[Part, Path]], fresh_parts: list[Part], saved: Tree) -> str:
-    """Names what would be lost, and the likeliest cause."""
-    names = [name_of(part.leaves[path].path) for part, path in lost]
-    more = f" and {len(names) - _MOST_PATHS} more" * (len(names) > _MOST_PATHS)
-    fault = (
-        "The fresh state has no place for these saved parameters, moments or schedule counts: "
-        f"{', '.join(names[:_MOST_PATHS])}{more}."
+    used = {path for leaf in sources.values() for path in (leaf.path, *leaf.others)}
+    losses.check(used, fresh_parts, saved_parts, saved)
+    batches.add_notes(saved_parts, used, notes)
+    ours = {leaf.path: leaf.value for _, _, leaf in leaves_of(fresh_parts)}
+    _check_can_start({path: array for path, array in ours.items() if path not in values})
+    report = AdoptionReport(
+        [name_of(path) for path in ours if path in sources],
+        [Entry.of(part, own) for part, own, x in leaves_of(fresh_parts) if x.path not in sources],
+        [Entry.of(part, own) for part, own, x in leaves_of(saved_parts) if x.path not in used],
+        tuple(notes),
     )
-    has_adaptive_batch = any(("accepted_calls",) in part.leaves for part in fresh_parts)
-    if has_adaptive_batch and all(part.is_like(SCHEDULE) for part, _ in lost):
-        return (
-            f"{fault} If the lr_multiplier of adaptive_batch takes over from that schedule, it "
-            f"goes on from the saved step, and nothing is lost: pass allow_dropped={names}."
-        )
-    advice = "Check that it has the same model, optimizer and partition labels."
-    if _has_foreign_keys(saved):
-        advice = (
-            f"saved has the keys {list(saved)[:_MOST_PATHS]}, unlike a train state. "
-            "Pass the part that fresh stands for, or a dict with the keys 'params', 'opt_state' "
-            "and 'step'."
-        )
-    return (
-        f"{fault} {advice} To go on without them, list prefixes of their paths in allow_dropped, "
-        "or pass allow_dropped=True."
-    )
+    for text in filter(notes.get, notes):
+        warnings.warn(text, stacklevel=2)
+    return with_arrays(fresh, arrays.placed(values, ours)), report
 
 
-def _has_foreign_keys(saved: Tree) -> bool:
-    """Whether it is a dict whose keys fit no train state, wrapper or chain."""
-    fields = fields_of(saved) or {}
-    is_known = (
-        kind_of(saved, fields) or is_chain(saved, fields) or {"params", "opt_state"} & {*fields}
-    )
-    return isinstance(saved, Mapping) and not is_known
+def _sources_and_counts(
+    conversion: Unconverted, losses: Losses, notes: Notes
+) -> tuple[dict[Path, Leaf], dict[Path, Any]]:
+    """By their fresh paths, the saved arrays that carry over and the counts that are worked out."""
+    fresh, saved = conversion.fresh, conversion.saved
+    matched = match(fresh, batches.translated(saved, fresh), conversion.origins, losses)
+    sources = dict(conversion.weights)
+    counts: dict[Path, Any] = {}
+    for part in fresh:
+        source = matched.get(part)
+        if source is not None:
+            source = remainders.of_same_format(part, source, conversion.origins)
+            offered = batches.with_spread(part, conversion.applied(part, source), conversion)
+            taken = carrying.carried(part, offered, conversion.has_same_leaves, losses)
+            cautions.add_notes(part, source, taken, conversion, notes)
+            sources |= {part.leaves[path].path: leaf for path, leaf in taken.items()}
+        continued = continued_counts(part, source, fresh, saved, notes)
+        counts |= {part.leaves[path].path: count for path, count in continued.items()}
+    return sources, counts
 
 
 def _check_is_fresh(fresh: Tree, saved: Tree) -> None:
@@ -191,7 +159,7 @@ def _check_is_fresh(fresh: Tree, saved: Tree) -> None:
 
 
 def _check_is_state(parts: list[Part]) -> None:
-    values = [part.leaves[path].value for part, path in _paths(parts)]
+    values = [leaf.value for _, _, leaf in leaves_of(parts)]
     odd = [
         value
         for value in values
@@ -204,61 +172,10 @@ def _check_is_state(parts: list[Part]) -> None:
         )
 
 
-def _paths(parts: list[Part]) -> list[tuple[Part, Path]]:
-    return [(part, path) for part in parts for path in part.leaves]
-
-
-def _fits(saved: Leaf, fresh: Leaf, may_go: bool) -> bool:
-    """Whether the shapes agree. If not, the user must have given the saved array up."""
-    saved_shape = np.shape(_with_key_type(saved.value, fresh.value))
-    fresh_shape = np.shape(fresh.value)
-    if saved_shape != fresh_shape and not may_go:
-        raise ValueError(
-            f"'{name_of(saved.path)}' was saved with the shape {saved_shape}, but the fresh state "
-            f"has {fresh_shape}. Build the fresh state for the same model. To start this array "
-            "again, list a prefix of its path in allow_dropped."
-        )
-    return saved_shape == fresh_shape
-
-
-def _with_key_type(saved: Any, fresh: Any) -> Any:
-    """A random key may have been saved as its plain numbers."""
-    if is_key(fresh) and not is_key(saved):
-        return jax.random.wrap_key_data(saved, impl=jax.random.key_impl(fresh))
-    return saved
-
-
-def _like(saved: Any, fresh: Any) -> Array:
-    """The saved array, with the dtype of the fresh one and on its devices."""
-    array = _with_key_type(saved, fresh)
-    sharding = getattr(fresh, "sharding", None)
-    # An array that nobody placed stays free to follow the other arguments of a step.
-    is_free = not getattr(fresh, "committed", True) and not getattr(array, "committed", False)
-    array = jax.device_put(array, None if is_free else sharding)
-    dtype = fresh.dtype if hasattr(fresh, "dtype") else jnp.result_type(fresh)
-    return array if is_key(array) else jnp.asarray(array, dtype)
-
-
-def _started(leaf: Leaf, count: Any) -> Any:
-    if count is not None:
-        # Several counts may start from one, and a donated state must not hold an array twice.
-        return _like(np.array(on_host(count)), leaf.value)
-    if not is_readable(leaf.value):
-        raise ValueError(
-            f"'{name_of(leaf.path)}' has to start afresh, but the fresh state holds only its "
-            "shape. Pass a state with real arrays."
-        )
-    return leaf.value
-
-
-def _entry(part: Part, path: Path) -> Entry:
-    """Essential arrays and a train state's fields get a line for each, other parts one in all."""
-    name = name_of(part.leaves[path].path)
-    if part.is_essential(path):
-        return Entry(name, True, name)
-    field = name_of((*part.place, *path[:1]))
-    if part.is_like(TRAIN_STATE):
-        return Entry(name, False, field)
-    if path in part.settings:
-        return Entry(name, False, f"{field}: a setting")
-    return Entry(name, False, f"{name_of(part.place)}: {part.kind.title}")
+def _check_can_start(started: dict[Path, Any]) -> None:
+    for path, array in started.items():
+        if not is_readable(array):
+            raise ValueError(
+                f"'{name_of(path)}' has to start afresh, but the fresh state holds only its "
+                "shape. Pass a state with real arrays."
+            )

@@ -2,24 +2,32 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import optax
 
 from gradjax.core.optax_states import TRAIN_STATE
-from gradjax.core.registry import Kind
+from gradjax.core.registry import Kind, kind_of
 from gradjax.core.states import Node, arrays_in, fields_of, read, walk
-from gradjax.core.trees import Path, Tree
-from gradjax.transforms.noise.estimate import is_steering
+from gradjax.core.trees import FP8_COLLECTION, Path, Tree, shared_depth
+from gradjax.transforms.rounding.unprotected import endings
+
+_COUNTER_DTYPES = (np.int32, np.uint32, np.int64, np.uint64)
 
 
 class Leaf(NamedTuple):
-    """An array, with its path in the whole state."""
+    """An array, with its path in the whole state.
+
+    Attributes:
+        others: If the array was made from several saved ones, the paths of the others.
+    """
 
     path: Path
     value: Any
+    others: tuple[Path, ...] = ()
 
 
 @dataclasses.dataclass(eq=False)
@@ -29,14 +37,18 @@ class Part:
     Attributes:
         leaves: Its arrays, by their paths within it.
         labels: The labels of the partitions that it lies in.
-        scope: The parameters of the nearest `optax.masked` around it, as far as they show.
+        parameters: The paths within those of its fields that have several arrays.
+        scope: The parameters of the nearest `optax.masked` around it, as far as moments show them.
+        run: The place of its train state, if both states hold several and each has one there.
     """
 
     node: Node
     kind: Kind
     leaves: dict[Path, Leaf]
     labels: Path
+    parameters: frozenset[Path]
     scope: frozenset[Path] | None = None
+    run: Path | None = None
 
     @property
     def place(self) -> Path:
@@ -44,18 +56,78 @@ class Part:
         return self.node.place
 
     @functools.cached_property
-    def parameters(self) -> frozenset[Path]:
-        """The paths within those of its fields that are trees."""
-        return frozenset(path[1:] for path in self.leaves if path[1:])
+    def trees(self) -> dict[Path, dict[Path, Leaf]]:
+        """The trees that may have an array for each parameter, such as moments, by their paths."""
+        trees: dict[Path, dict[Path, Leaf]] = defaultdict(dict)
+        for path, leaf in self.leaves.items():
+            is_large = len(path) > 1 or (np.ndim(leaf.value) > 0 and not is_counter(leaf))
+            if path and (path[0] in self.kind.mirrors or (is_large and self.is_essential(path))):
+                depth = 2 if path[0] == "params" and self._has_paired_params else 1
+                trees[path[:depth]][path[depth:]] = leaf
+        # A bare array is such a tree only if the parameters are one array too.
+        return {name: tree for name, tree in trees.items() if () not in tree} or dict(trees)
+
+    @functools.cached_property
+    def held(self) -> frozenset[Path]:
+        """The paths within its trees."""
+        return frozenset(path for tree in self.trees.values() for path in tree)
+
+    @property
+    def shared(self) -> dict[Path, Leaf]:
+        """The arrays that lie in none of its trees, such as a count."""
+        fields = {name[0] for name in self.trees}
+        return {path: leaf for path, leaf in self.leaves.items() if fields.isdisjoint(path[:1])}
 
     @functools.cached_property
     def settings(self) -> Collection[Path]:
         """The paths of the arrays that come from the program, although the state holds them."""
         return self.kind.settings(self.node.state) if self.kind.cls else ()
 
+    @property
+    def is_model(self) -> bool:
+        """Whether it is a piece of a model that lies beside its optimizer."""
+        return not any(node.kind.cls for node in (*self.node.outer, self.node))
+
+    @property
+    def is_gathered(self) -> bool:
+        """Whether it lies inside a wrapper that gathers calls, and so runs once for each batch."""
+        return any(outer.kind.gathered for outer in self.node.outer)
+
+    @property
+    def has_figures_by_leaf(self) -> bool:
+        """Whether it keeps vectors with one number for each parameter."""
+        return bool(self.kind.reads_each_leaf and self.kind.reads_each_leaf(self.node.state))
+
+    @property
+    def names_its_leaves(self) -> bool:
+        """Whether its subject is a text with the names of leaves or groups."""
+        text = self.get(self.kind.subject) if self.kind.subject else None
+        return text is not None and text.dtype == np.uint8
+
+    @property
+    def weights(self) -> list[Leaf]:
+        """The parameters of a train state, or the arrays of a model that lies beside one."""
+        if self.is_like(TRAIN_STATE):
+            return [leaf for path, leaf in self.leaves.items() if path[0] == "params"]
+        return list(self.leaves.values()) if self.is_model else []
+
+    @property
+    def _has_paired_params(self) -> bool:
+        """Whether `params` is a pair of trees, as with fp8 layers and under lookahead."""
+        names = set(fields_of(self.node.fields["params"]) or ())
+        looks_ahead = names == {"fast", "slow"} and any(
+            node.is_a(optax.LookaheadState) for node in walk(self.node.inside)
+        )
+        return looks_ahead or names == {"params", FP8_COLLECTION}
+
     def is_like(self, kind: Kind) -> bool:
         """Whether it can continue a state of that kind."""
         return self.kind.title == kind.title
+
+    def is_near(self, other: "Part") -> bool:
+        """Whether they belong to one run, and not to two labels of a partition."""
+        depth = min(len(self.labels), len(other.labels))
+        return self.run == other.run and self.labels[:depth] == other.labels[:depth]
 
     def get(self, *path: str) -> Any:
         """The array at a path within it, if there is one."""
@@ -70,29 +142,76 @@ class Part:
             return False
         return len(path) > 1 or np.ndim(self.get(*path)) > 0
 
+    def with_leaves(self, leaves: dict[Path, Leaf]) -> "Part":
+        """The same part with other arrays."""
+        return dataclasses.replace(self, leaves=leaves)
 
-def parts_of(state: Tree, like: Collection[Part] = ()) -> list[Part]:
-    """The parts that hold arrays, outermost first. Plain dicts may stand for those in `like`.
+    def without(self, paths: Collection[Path]) -> "Part":
+        """The part without the arrays that have these paths in the whole state."""
+        return self.with_leaves({own: x for own, x in self.leaves.items() if x.path not in paths})
+
+
+def parts_of_both(fresh: Tree, saved: Tree) -> tuple[list[Part], list[Part]]:
+    """The parts of the two states that hold arrays, outermost first."""
+    fresh_parts = _parts_of(fresh, like=[])
+    saved_parts = _parts_of(saved, like=fresh_parts)
+    ours, theirs = (
+        {part.place for part in parts if part.is_like(TRAIN_STATE)}
+        for parts in (fresh_parts, saved_parts)
+    )
+    runs = ours & theirs if len(ours | theirs) > 1 else set()
+    for part in fresh_parts + saved_parts:
+        part.run = next((run for run in runs if part.place[: len(run)] == run), None)
+    return fresh_parts, saved_parts
+
+
+def leaves_of(parts: Iterable[Part]) -> Iterator[tuple[Part, Path, Leaf]]:
+    """Every array, with its part and its path there."""
+    return ((part, path, leaf) for part in parts for path, leaf in part.leaves.items())
+
+
+def is_counter(leaf: Leaf) -> bool:
+    """Whether the array holds whole numbers."""
+    return getattr(leaf.value, "dtype", np.dtype(type(leaf.value))) in _COUNTER_DTYPES
+
+
+def weights_for(paths: Iterable[Path], place: Path, parts: list[Part]) -> dict[Path, Leaf]:
+    """The parameters that the optimizer at `place` knows by these paths, if the state has them."""
+    candidates: dict[Path, list[Leaf]] = {path: [] for path in paths}
+    for leaf in (leaf for part in parts for leaf in part.weights):
+        for ending in candidates.keys() & endings(leaf.path):
+            candidates[ending].append(leaf)
+    # Of several models, the nearest is that of this optimizer.
+    return {
+        path: min(leaves, key=lambda leaf: (-shared_depth(leaf.path, place), len(leaf.path)))
+        for path, leaves in candidates.items()
+        if leaves
+    }
+
+
+def _parts_of(state: Tree, like: list[Part]) -> list[Part]:
+    """Plain dicts may stand for the foreign states in `like`.
 
     Only declared fields are searched for further states, so a parameter that is named `mu` or
     `count` is never taken for one.
     """
-    if isinstance(state, Mapping) and ("params" in state or "opt_state" in state):
+    is_checkpoint = isinstance(state, Mapping) and ("params" in state or "opt_state" in state)
+    if is_checkpoint and kind_of(state, fields_of(state) or {}) is None:
         # A whole checkpoint may be a dict that has only some of a train state's fields.
         state = dict.fromkeys(TRAIN_STATE.marks) | dict(state)
     foreign_fields = {frozenset(part.node.fields) for part in like}
     nodes = read(state, everywhere=False, foreign_fields=foreign_fields)
-    parts = {node: Part(node, node.kind, _own_leaves(node), _labels(node)) for node in walk(nodes)}
+    parts = {node: _part_at(node) for node in walk(nodes)}
     for node in parts:
         if node.is_a(optax.MaskedState):
             inside = [parts[inner] for inner in walk(node.inside)]
-            scope = frozenset[Path]().union(*(part.parameters for part in inside))
+            scope = frozenset[Path]().union(*(part.held for part in inside))
             for part in inside:
                 part.scope = scope
     return [part for part in parts.values() if part.leaves]
 
 
-def _own_leaves(node: Node) -> dict[Path, Leaf]:
+def _part_at(node: Node) -> Part:
     own = {
         name: child
         for name, child in node.fields.items()
@@ -100,11 +219,7 @@ def _own_leaves(node: Node) -> dict[Path, Leaf]:
     }
     found = [pair for name, child in own.items() for pair in arrays_in(child, (name,))]
     found = found if node.fields else list(arrays_in(node.source))
-    return {path: Leaf((*node.place, *path), array) for path, array in found}
-
-
-def _labels(node: Node) -> Path:
+    leaves = {path: Leaf((*node.place, *path), array) for path, array in found}
     partitions = [outer for outer in node.outer if outer.is_a(optax.PartitionState)]
     labels = tuple(node.place[len(partition.place) + 1] for partition in partitions)
-    # The tracker that steers a batch never stands in for one of the user's.
-    return (*labels, "steering") if is_steering(node) else labels
+    return Part(node, node.kind, leaves, labels, frozenset(path[1:] for path in leaves if path[1:]))

@@ -1,18 +1,18 @@
 """Moving parameters between float32 and `master_weights` without losing a bit."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from gradjax.core.numerics import widen
-from gradjax.core.optax_states import TRAIN_STATE
-from gradjax.core.trees import Path, shared_depth
-from gradjax.training.adoption.parts import Leaf, Part
+from gradjax.core.trees import Path
+from gradjax.training.adoption.arrays import dtype_of
+from gradjax.training.adoption.parts import Leaf, Part, leaves_of, weights_for
 from gradjax.transforms.rounding import formats
 from gradjax.transforms.rounding.master_weights import MASTER_WEIGHTS
-from gradjax.transforms.rounding.unprotected import endings
+from gradjax.transforms.rounding.unprotected import is_narrow
 
 
 def converted(
@@ -20,10 +20,9 @@ def converted(
 ) -> Iterator[tuple[Path, Leaf]]:
     """Better sources for the parameters whose dtype changes, and for their remainders.
 
-    `sources` has the saved array for each fresh path so far. The path of each result is that of the
-    saved array which it uses up.
+    `sources` has the saved array for each fresh path so far.
     """
-    fresh_leaves = {leaf.path: leaf for part in fresh for leaf in part.leaves.values()}
+    arrays = {leaf.path: leaf.value for _, _, leaf in leaves_of(fresh)}
     fresh_remainders = _remainders(fresh)
     saved_remainders = _remainders(saved)
     for path, source in sources.items():
@@ -31,49 +30,60 @@ def converted(
         remainder = saved_remainders.get(source.path)
         if room is None and remainder is None:
             continue
-        dtype = fresh_leaves[path].value.dtype
-        if source.value.dtype == dtype:
+        dtype = dtype_of(arrays[path])
+        if dtype_of(source.value) == dtype:
             continue
-        exact = source.value if remainder is None else _joined(source.value, remainder.value)
+        exact = source if remainder is None else _joined(source, remainder)
         if room is None:
-            yield path, Leaf((remainder or source).path, exact)
+            yield path, exact
         else:
-            weight, rest = _split(exact, dtype)
-            yield path, Leaf(source.path, weight)
-            yield room.path, Leaf((remainder or source).path, rest)
+            weight, rest = _split(exact.value, dtype)
+            yield path, exact._replace(value=weight)
+            yield room.path, exact._replace(value=rest)
+
+
+def merged(saved: list[Part], fresh: list[Part]) -> list[Part]:
+    """The saved parts with each remainder inside its parameter, if the fresh state can use that."""
+    weights = [leaf.value for part in fresh for leaf in part.weights]
+    has_room = any(part.is_like(MASTER_WEIGHTS) for part in fresh) or not any(
+        map(is_narrow, weights)
+    )
+    remainders = _remainders(saved) if weights and has_room else {}
+
+    def joined(leaf: Leaf) -> Leaf:
+        return _joined(leaf, remainders[leaf.path]) if leaf.path in remainders else leaf
+
+    parts = [part.with_leaves({own: joined(x) for own, x in part.leaves.items()}) for part in saved]
+    return [part.without({leaf.path for leaf in remainders.values()}) for part in parts]
+
+
+def of_same_format(fresh: Part, saved: Part, origins: Callable[[Path], Iterable[Path]]) -> Part:
+    """The saved part without the remainders of one 16-bit type, which mean nothing to the other."""
+    if not fresh.is_like(MASTER_WEIGHTS):
+        return saved
+    pairs = [
+        (leaf, saved.leaves.get((path[0], *origin)))
+        for path, leaf in fresh.leaves.items()
+        for origin in origins(path[1:])
+    ]
+    return saved.without(
+        {old.path for new, old in pairs if old and old.value.dtype != new.value.dtype}
+    )
 
 
 def _remainders(parts: list[Part]) -> dict[Path, Leaf]:
     """The remainders, by the whole paths of their parameters where the state holds those."""
-    masters = [part for part in parts if part.is_like(MASTER_WEIGHTS)]
-    candidates: dict[Path, list[Path]] = {}
-    for path in _parameters(parts) if masters else ():
-        for ending in endings(path):
-            candidates.setdefault(ending, []).append(path)
-    found = {}
-    for part in masters:
-        for own, leaf in part.leaves.items():
-            # Of several models, the nearest is that of this optimizer.
-            nearest = sorted(
-                candidates.get(own[1:], []),
-                key=lambda path: (-shared_depth(path, part.place), len(path)),
-            )
-            found.update(dict.fromkeys(nearest[:1], leaf))
-    return found
+    return {
+        weight.path: part.leaves["remainders", *path]
+        for part in parts
+        if part.is_like(MASTER_WEIGHTS)
+        for path, weight in weights_for(part.held, part.place, parts).items()
+    }
 
 
-def _parameters(parts: list[Part]) -> Iterator[Path]:
-    """The parameters of a train state, and the arrays of any model that lies beside one."""
-    for part in parts:
-        is_model = part.kind.cls is None and not any(outer.kind.cls for outer in part.node.outer)
-        for own, leaf in part.leaves.items():
-            if is_model or (part.is_like(TRAIN_STATE) and own[0] == "params"):
-                yield leaf.path
-
-
-@jax.jit
-def _joined(weight: Any, remainder: Any) -> jax.Array:
-    return formats.join(widen(weight), remainder)
+def _joined(weight: Leaf, remainder: Leaf) -> Leaf:
+    exact = jax.jit(formats.join)(widen(weight.value), remainder.value)
+    return Leaf(weight.path, exact, (*weight.others, remainder.path))
 
 
 def _split(exact: Any, dtype: Any) -> tuple[jax.Array, jax.Array]:

@@ -2,9 +2,15 @@
 
 import dataclasses
 from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from gradjax.core.optax_states import TRAIN_STATE
+from gradjax.core.trees import Path, name_of
+from gradjax.training.adoption.parts import Part
+
 _MOST_LINES = 12
+_MOST_PATHS = 5
 
 
 class Entry(NamedTuple):
@@ -19,6 +25,27 @@ class Entry(NamedTuple):
     is_essential: bool
     line: str
 
+    @classmethod
+    def of(cls, part: Part, path: Path) -> "Entry":
+        """Essential arrays and a train state's fields get a line each, other parts one in all."""
+        name = name_of(part.leaves[path].path)
+        if part.is_essential(path):
+            return cls(name, True, name)
+        field = name_of((*part.place, *path[:1]))
+        if part.is_like(TRAIN_STATE):
+            return cls(name, False, field)
+        if path in part.settings:
+            return cls(name, False, f"{field}: a setting")
+        return cls(name, False, f"{name_of(part.place)}: {part.kind.title}")
+
+
+class Notes(dict[str, bool]):
+    """What the report says beyond its lists, and for each sentence whether it is a warning too."""
+
+    def add(self, text: str, warns: bool = False) -> None:
+        """Adds a note, unless it is there already."""
+        self[text] = warns
+
 
 @dataclasses.dataclass(frozen=True)
 class AdoptionReport:
@@ -31,6 +58,7 @@ class AdoptionReport:
     kept: list[str]
     _started: list[Entry]
     _dropped: list[Entry]
+    _notes: tuple[str, ...] = ()
 
     @property
     def started(self) -> list[str]:
@@ -43,7 +71,7 @@ class AdoptionReport:
         return [entry.path for entry in self._dropped]
 
     def __str__(self) -> str:
-        """Counts the arrays, and lists first the parameters, moments and schedules affected."""
+        """Counts the arrays, lists those that were dropped or started, and ends with any notes."""
         text = [
             f"Adopted {len(self.kept)} arrays, dropped {len(self.dropped)} and started "
             f"{len(self.started)}."
@@ -54,7 +82,14 @@ class AdoptionReport:
                 if counts:
                     subject = "parameters, moments or schedules" if essential else "other state"
                     text += [f"{verb} {subject}:", *_listed(counts)]
-        return "\n".join(text)
+        return "\n".join([*text, *self._notes])
+
+
+def some_names(paths: Iterable[Path]) -> str:
+    """The first few paths, and the number of the others."""
+    names = list(map(name_of, paths))
+    more = f" and {len(names) - _MOST_PATHS} more" * (len(names) > _MOST_PATHS)
+    return ", ".join(names[:_MOST_PATHS]) + more
 
 
 def _listed(counts: Counter[str]) -> list[str]:

@@ -65,7 +65,9 @@ declare(
     like=ACCUMULATE,
     parts=("batch", "batch_counts", "steering"),
     order=GATHERS_CALLS._replace(name="adaptive_batch"),
+    apart=("steering",),
     counts_calls=("accepted_calls",),
+    schedule_count="accepted_calls",
 )
 
 

@@ -193,7 +193,7 @@ BATCH = declare(
     "the batch that is being gathered",
     mirrors=("batch_mean",),
     flow=Flow.PASSES,
-    subject="batch_mean",
+    open_batch=Batch._fields,
 )
 BATCH_COUNTS = declare(
     BatchCounts, "the counts of batches", flow=Flow.PASSES, counts_updates=("batch_updates",)
