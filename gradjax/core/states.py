@@ -93,7 +93,7 @@ def read(
                     yield from visit(None, (*place, before), outer)
                 yield from visit(fields[name], (*place, name), outer)
             return
-        kind = kind_of(source, fields) or _foreign(source, fields, foreign_fields)
+        kind = _declared(source, fields) or _foreign(source, fields, foreign_fields)
         node = Node(place, kind, source, fields, outer, view)
         declared = saved_fields(kind.cls) if kind.cls else ()
         beside: list[Node] = []
@@ -201,6 +201,16 @@ def map_nodes(function: Callable[..., Any], state: Tree, cls: Any, *others: Tree
         *others,
         is_leaf=lambda node: isinstance(node, cls),
     )
+
+
+def _declared(source: Tree, fields: dict[str, Any]) -> Kind | None:
+    """The declaration of the node. A dict must also hold the parts that this promises."""
+    kind = kind_of(source, fields)
+    if kind is None or kind.marks or not isinstance(source, Mapping):
+        return kind
+    # A model whose only attribute is `layers` has the fields of a restored `track_layers`.
+    parts = [(fields.get(name), fields_of(fields.get(name))) for name in kind.parts]
+    return None if any(own and kind_of(part, own) is None for part, own in parts) else kind
 
 
 def _foreign(source: Tree, fields: dict[str, Any], known: Collection[frozenset[str]]) -> Kind:

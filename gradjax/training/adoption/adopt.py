@@ -101,7 +101,7 @@ def adopt(
     values = {path: x for path, x in conversion.filled.items() if path not in broken}
     values |= {path: leaf.value for path, leaf in sources.items()} | counts
     values |= dict(dependents.started_copies(fresh_parts, values))
-    exact = dict(remainders.converted(fresh_parts, saved_parts, sources))
+    exact = dict(remainders.converted(fresh_parts, conversion.saved, sources))
     sources |= exact
     values |= {path: leaf.value for path, leaf in exact.items()}
 

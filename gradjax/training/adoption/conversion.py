@@ -11,7 +11,7 @@ from gradjax.training.adoption import remainders
 from gradjax.training.adoption.carrying import fits
 from gradjax.training.adoption.forms import Form
 from gradjax.training.adoption.losses import Losses
-from gradjax.training.adoption.parts import Leaf, Part, leaves_of
+from gradjax.training.adoption.parts import Leaf, Part, leaves_of, parameters_in
 from gradjax.training.adoption.report import Notes, some_names
 from gradjax.training.adoption.tracing import Convert, Trace
 
@@ -60,8 +60,8 @@ class Conversion(Unconverted):
     ) -> None:
         _check_can_convert(convert, fresh, saved)
         super().__init__(fresh, remainders.merged(saved, fresh))
-        new = Form.of("fresh", fresh)
-        old = Form.of("saved", self.saved)
+        new = Form("fresh", fresh)
+        old = Form("saved", self.saved)
         self.trace = trace = Trace(convert, old, new)
         self.grown = trace.grown
         self.has_same_leaves = trace.has_same_leaves
@@ -154,19 +154,12 @@ class Conversion(Unconverted):
 
 def _have_same_leaves(fresh: list[Part], saved: list[Part]) -> bool:
     """Whether the parameters, or else the moments, have the same paths as far as both show them."""
-    for is_train_state in (True, False):
-        ours, theirs = (
-            {
-                path
-                for part in parts
-                if part.is_like(TRAIN_STATE) == is_train_state
-                for path in part.held
-            }
-            for parts in (fresh, saved)
-        )
-        if ours and theirs:
-            return ours == theirs
-    return True
+    weights = [set(parameters_in(parts).values()) for parts in (fresh, saved)]
+    moments = [
+        {path for part in parts if not part.weights for path in part.held}
+        for parts in (fresh, saved)
+    ]
+    return next((ours == theirs for ours, theirs in (weights, moments) if ours and theirs), True)
 
 
 def _check_can_convert(convert: Any, fresh: list[Part], saved: list[Part]) -> None:

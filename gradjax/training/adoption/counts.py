@@ -40,10 +40,10 @@ def continued_counts(
     if not (kind.counts_calls or kind.counts_updates or kind.schedule_count):
         return {}
     fresh, saved = ([other for other in parts if other.is_near(part)] for parts in (fresh, saved))
-    fields = kind.counts_calls + kind.counts_updates
-    fields = tuple(field for field in fields if source is None or source.get(field) is None)
+    missing = part.leaves.keys() - (source.leaves if source else ())
+    fields = [field for field in kind.counts_calls + kind.counts_updates if (field,) in missing]
     if part.is_like(SCHEDULE) and _changes_unit(part, source, fresh, saved):
-        fields = ("count",)
+        fields = ["count"]
     progress = _progress(saved) if fields else None
     if progress is None or progress.updates is None:
         return {}

@@ -1,6 +1,5 @@
 """The form of a state's parameters, and building whole trees of that form."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Mapping
@@ -9,54 +8,44 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import traverse_util
 from jax.sharding import NamedSharding, PartitionSpec
 
 from gradjax.core.optax_states import TRAIN_STATE
 from gradjax.core.sharding.types import as_axes
-from gradjax.core.states import fields_of
+from gradjax.core.states import arrays_in, fields_of
 from gradjax.core.trees import FP8_COLLECTION, Path, Tree
 from gradjax.training.adoption.parts import Leaf, Part, weights_for
 
+# What stands for frozen parameters of which a state shows nothing but a hole.
+HOLE = np.float32(0)
 
-@dataclasses.dataclass(frozen=True)
+
 class Form:
-    """The whole tree of the parameters, as far as a state shows it.
+    """The whole tree of the parameters, read from them or else from the moments.
 
     Attributes:
         arrays: An array for each parameter, with its shape and on its devices.
-        unknown: The frozen parameters of which the state has nothing but a hole. Each has a scalar.
         weights: The parameters themselves, if the state holds them.
-        structure: The tree's containers, whose leaves are in the order of `arrays`.
+        is_partial: Whether there may be frozen parameters that the state does not show.
     """
 
-    arrays: dict[Path, Any]
-    unknown: frozenset[Path]
-    weights: dict[Path, Leaf]
-    structure: Any
-
-    @classmethod
-    def of(cls, side: str, parts: list[Part]) -> "Form":
-        """Reads it from the parameters, or else from the moments. `side` names the state."""
+    def __init__(self, side: str, parts: list[Part]) -> None:
         trees = list(_telling_trees(parts))
         if not trees:
             raise ValueError(
-                f"convert needs the form of the {side} parameters, but that state has neither "
-                "them nor moments of their form. Pass a dict with the keys 'params' and 'opt_state'."
+                f"convert needs the form of the {side} parameters, but that state has neither them "
+                "nor moments of their form. Pass a dict with the keys 'params' and 'opt_state'."
             )
         part, name = trees[0]
         if part.is_like(TRAIN_STATE):
-            trees, holes, weights = trees[:1], [], part.trees[name]
+            tree = _overlaid([_subtree(part, name)], hole=None)
+            self.weights = part.trees[name]
         else:
-            holes = [p for own, n in trees if own.scope is not None for p in _slots(own, n, True)]
-            paths = holes + [path for own, name in trees for path in own.trees[name]]
-            weights = weights_for(paths, part.place, parts)
-        known = {
-            p: x for own, name in reversed(trees) for p, x in own.trees[name].items()
-        } | weights
-        paths, structure = _skeleton(trees, {*known, *holes})
-        arrays = {path: known[path].value if path in known else np.float32(0) for path in paths}
-        return cls(arrays, frozenset(arrays.keys() - known.keys()), weights, structure)
+            tree = _overlaid([_subtree(*own) for own in trees], HOLE)
+            self.weights = weights_for(dict(arrays_in(tree)), part.place, parts)
+        self.arrays = dict(arrays_in(tree)) | {path: x.value for path, x in self.weights.items()}
+        self.is_partial = part.scope is not None or any(x is HOLE for x in self.arrays.values())
+        self._structure = jax.tree.structure(tree)
 
     def fits(self, tree: Mapping[Path, Leaf]) -> bool:
         """Whether each array in the tree has the path and the shape of a parameter."""
@@ -66,7 +55,7 @@ class Form:
     def whole(self, arrays: Mapping[Path, Any]) -> Tree:
         """A new tree with these bare arrays, and with zeros for the parameters that have none."""
         leaves = [arrays[p] if p in arrays else full_like(x, 0) for p, x in self.arrays.items()]
-        return jax.tree.unflatten(self.structure, leaves)
+        return jax.tree.unflatten(self._structure, leaves)
 
     def beside(self, array: Any) -> Any:
         """The array on the mesh of these parameters, still split wherever that mesh allows it."""
@@ -109,43 +98,26 @@ def _telling_trees(parts: list[Part]) -> Iterator[tuple[Part, Path]]:
             yield from ((part, name) for name in part.trees)
 
 
-def _skeleton(trees: list[tuple[Part, Path]], paths: set[Path]) -> tuple[list[Path], Any]:
-    """The paths in their order, and the containers of the first tree that has a place for each."""
-    for part, name in trees:
-        for with_holes in (False, True):
-            slots = _slots(part, name, with_holes)
-            if set(slots) == paths:
-                return list(slots), _structure(_subtree(part, name), with_holes)
-    # A restored checkpoint may have left its holes out.
-    nested = traverse_util.unflatten_dict({path: "/".join(path) for path in paths})
-    return sorted(paths), jax.tree.structure(nested)
-
-
 def _subtree(part: Part, name: Path) -> Tree:
     tree = part.node.fields[name[0]]
     return (fields_of(tree) or {})[name[1]] if name[1:] else tree
 
 
-def _slots(part: Part, name: Path, with_holes: bool) -> list[Path]:
-    """The paths of a tree's arrays, and perhaps of its holes, in the order of its leaves."""
-
-    def visit(tree: Tree, path: Path) -> Iterator[Path]:
-        if _is_slot(tree, with_holes):
-            yield path
-        else:
-            for own, child in (fields_of(tree) or {}).items():
-                yield from visit(child, (*path, own))
-
-    return list(visit(_subtree(part, name), ()))
-
-
-def _structure(tree: Tree, with_holes: bool) -> Any:
-    return jax.tree.structure(tree, is_leaf=lambda node: _is_slot(node, with_holes))
-
-
-def _is_slot(tree: Tree, with_holes: bool) -> bool:
-    """Whether the node is an array or a hole, bare or in one of Flax's boxes."""
-    fields = fields_of(tree)
-    if fields is not None and list(fields) == ["value"]:
-        return with_holes and fields_of(fields["value"]) == {}
-    return fields is None or (with_holes and not fields)
+def _overlaid(trees: list[Tree], hole: Any) -> Tree:
+    """One tree of bare arrays, in which each of the trees fills the holes of those before it."""
+    filled = [tree for tree in trees if jax.tree.leaves(tree)]
+    if not filled:
+        return trees[0] if hole is None else hole
+    first = filled[0]
+    if fields_of(first) is None:
+        return jax.tree.leaves(first)[0]
+    if isinstance(first, Mapping) and any(tree.keys() != first.keys() for tree in filled):
+        # An `nnx.State` leaves its holes out.
+        first = jax.tree.map(lambda x: x, first)
+        first.update({key: child for tree in filled for key, child in tree.items()})
+    fields = [fields_of(tree) or {} for tree in filled]
+    children = [
+        _overlaid([own.get(name) for own in fields], hole) for name in fields_of(first) or {}
+    ]
+    structure = jax.tree.structure(first, is_leaf=lambda node: node is not first)
+    return jax.tree.unflatten(structure, children)

@@ -7,7 +7,7 @@ from gradjax.core.optax_states import SCHEDULE, TRAIN_STATE
 from gradjax.core.registry import kind_of
 from gradjax.core.states import fields_of, is_chain
 from gradjax.core.trees import Path, Tree, name_of
-from gradjax.training.adoption.parts import Leaf, Part, leaves_of
+from gradjax.training.adoption.parts import Leaf, Part, leaves_of, parameters_in
 from gradjax.training.adoption.report import some_names
 
 USE_CONVERT = (
@@ -100,19 +100,21 @@ def _is_another_model(
     used: Collection[Path], lost: Collection[Path], fresh: list[Part], saved: list[Part], raw: Tree
 ) -> bool:
     """Whether not one parameter has matched. A state without parameters has its moments tell."""
-    ours, theirs = (
-        {leaf.path for part in parts if part.is_like(TRAIN_STATE) for leaf in part.weights}
-        for parts in (fresh, saved)
-    )
+    ours, theirs = set(parameters_in(fresh)), set(parameters_in(saved))
     if ours and theirs:
         return theirs.isdisjoint(used) and not theirs.isdisjoint(lost)
+    if any(
+        leaf.path in used
+        for part in saved
+        for tree in part.trees.values()
+        for leaf in tree.values()
+    ):
+        return False
     if not used and _advice_on_keys(raw):
         return True
     # The moments in a partition need not show the whole model.
     is_whole = all(part.scope is None for part in fresh + saved)
-    ours, theirs = (
-        {p for part in parts if part.held for p in part.parameters} for parts in (fresh, saved)
-    )
+    ours, theirs = ({path for part in parts for path in part.held} for parts in (fresh, saved))
     return is_whole and bool(ours) and bool(theirs) and ours.isdisjoint(theirs)
 
 

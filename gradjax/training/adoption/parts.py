@@ -61,11 +61,13 @@ class Part:
         trees: dict[Path, dict[Path, Leaf]] = defaultdict(dict)
         for path, leaf in self.leaves.items():
             is_large = len(path) > 1 or (np.ndim(leaf.value) > 0 and not is_counter(leaf))
-            if path and (path[0] in self.kind.mirrors or (is_large and self.is_essential(path))):
+            may_be_tree = is_large and (self.is_essential(path) or self.is_like(TRAIN_STATE))
+            if path and (path[0] in self.kind.mirrors or may_be_tree):
                 depth = 2 if path[0] == "params" and self._has_paired_params else 1
                 trees[path[:depth]][path[depth:]] = leaf
         # A bare array is such a tree only if the parameters are one array too.
-        return {name: tree for name, tree in trees.items() if () not in tree} or dict(trees)
+        sure = {n: tree for n, tree in trees.items() if () not in tree or n[0] in self.kind.mirrors}
+        return sure or dict(trees)
 
     @functools.cached_property
     def held(self) -> frozenset[Path]:
@@ -168,6 +170,15 @@ def parts_of_both(fresh: Tree, saved: Tree) -> tuple[list[Part], list[Part]]:
 def leaves_of(parts: Iterable[Part]) -> Iterator[tuple[Part, Path, Leaf]]:
     """Every array, with its part and its path there."""
     return ((part, path, leaf) for part in parts for path, leaf in part.leaves.items())
+
+
+def parameters_in(parts: list[Part]) -> dict[Path, Path]:
+    """The paths of the train states' parameters: within `params`, by those in the whole state."""
+    return {
+        leaf.path: path[1:]
+        for part, path, leaf in leaves_of(parts)
+        if part.is_like(TRAIN_STATE) and path[0] == "params"
+    }
 
 
 def is_counter(leaf: Leaf) -> bool:

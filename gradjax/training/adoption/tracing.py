@@ -12,7 +12,7 @@ from gradjax.core.numerics import float32
 from gradjax.core.states import arrays_in
 from gradjax.core.trees import Path, Tree, name_of
 from gradjax.training.adoption.arrays import dtype_of
-from gradjax.training.adoption.forms import Form, full_like
+from gradjax.training.adoption.forms import HOLE, Form, full_like
 from gradjax.transforms.rounding.unprotected import endings
 
 Convert = Callable[[Tree, Tree], Tree]
@@ -23,8 +23,8 @@ _FIRST_MARK = 2**20
 _NEAR_MARKS = (2.0**12, 2.0**28)
 
 _FROZEN = (
-    "The state does not show the shapes of frozen parameters, so convert gets a scalar for each. "
-    "Pass adopt dicts with the keys 'params' and 'opt_state' to have the real shapes."
+    "An optimizer's state does not show frozen parameters, so convert gets a scalar or nothing in "
+    "their place. To give it whole trees, pass adopt dicts with the keys 'params' and 'opt_state'."
 )
 
 
@@ -114,13 +114,13 @@ class Trace:
         try:
             result = dict(arrays_in(self.convert(self.saved.whole(saved), self.fresh.whole(fresh))))
         except Exception as error:
-            if self.saved.unknown or self.fresh.unknown:
+            if self.saved.is_partial or self.fresh.is_partial:
                 error.add_note(_FROZEN)
             raise
         rule = "It must return a tree with the paths and shapes of its second argument."
-        rule += f" {_FROZEN}" if self.saved.unknown else ""
+        rule += f" {_FROZEN}" if self.saved.is_partial else ""
         for path, array in self.fresh.arrays.items():
-            if path in self.fresh.unknown:
+            if array is HOLE:
                 continue
             if path not in result:
                 raise ValueError(f"convert returned no array at '{name_of(path)}'. {rule}")
@@ -129,7 +129,8 @@ class Trace:
                     f"convert returned the shape {np.shape(result[path])} at '{name_of(path)}', "
                     f"but the fresh state has {np.shape(array)}. {rule}"
                 )
-        if extra := [path for path in result if path not in self.fresh.arrays]:
+        extra = [path for path in result if path not in self.fresh.arrays]
+        if extra and not self.fresh.is_partial:
             raise ValueError(
                 f"convert returned an array at '{name_of(extra[0])}', where the fresh parameters "
                 f"have none. {rule}"

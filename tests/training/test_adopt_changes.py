@@ -1,0 +1,262 @@
+"""Changes of the optimizer under which a saved array could be taken for what it is not."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import serialization
+from flax.training import train_state
+
+import gradjax
+from tests.helpers import close, identical, noise64, random_tree
+from tests.training import random_adoptions
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+SHAPES = {"body": (3,), "head": (3,)}
+PARAMS = random_tree(0, SHAPES)
+GRADS = random_tree(1, {name: (48, *shape) for name, shape in SHAPES.items()})
+RATE = optax.linear_schedule(0.1, 0.0, 80)
+ADAM = optax.adam(RATE)
+SGD = optax.sgd(1.0)
+FP8 = "_overwrite_with_gradient"
+
+
+def state_of(tx, params=PARAMS, cls=train_state.TrainState, **options):
+    return cls.create(apply_fn=None, params=jax.tree.map(jnp.array, params), tx=tx, **options)
+
+
+@jax.jit
+def trained(state, last, first=0):
+    def step(index, state):
+        return state.apply_gradients(grads={k: jnp.asarray(GRADS[k])[index] for k in state.params})
+
+    return jax.lax.fori_loop(first, last, step, state)
+
+
+def restored(state):
+    return serialization.msgpack_restore(serialization.to_bytes(state))
+
+
+def split(body, head=ADAM):
+    return optax.partition({"a": body, "b": head}, {"body": "a", "head": "b"})
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_random_chains_go_on_as_by_hand(seed):
+    assert random_adoptions.outcome(seed).startswith("equal")
+
+
+def test_foreign_moments_with_the_field_of_a_normalizer_are_not_dropped_unasked():
+    class RmsState(NamedTuple):
+        square_avg: dict
+
+    saved = state_of(optax.GradientTransformation(RmsState, None))
+    for form in (saved, restored(saved)):
+        with pytest.raises(ValueError, match=r"no place.*square_avg/body"):
+            gradjax.adopt(state_of(SGD), form)
+
+
+def test_one_adam_becomes_two_and_two_become_one():
+    masks = [{"body": True, "head": False}, {"body": False, "head": True}]
+    masked = optax.chain(*(optax.masked(ADAM, mask) for mask in masks))
+    whole = state_of(ADAM)
+    state = trained(whole, 3)
+    for first, fresh in [(3, state_of(split(ADAM))), (6, whole), (9, state_of(masked))]:
+        state, report = gradjax.adopt(fresh, restored(state))
+        assert report.dropped == report.started == []
+        state = trained(state, first + 3, first)
+    close(state.params, trained(whole, 12).params, 0, 1e-6)
+
+
+def test_adams_of_different_ages_do_not_become_one():
+    saved = state_of(split(optax.adam(0.1), optax.adam(0.1)))
+    saved = jax.tree.map_with_path(lambda path, x: x + 5 * ("'a'" in str(path)), saved)
+    fresh = state_of(optax.adam(0.1))
+    with pytest.raises(ValueError, match="have counted different steps"):
+        gradjax.adopt(fresh, saved)
+    with pytest.warns(UserWarning, match="moments of head start afresh.* 5 steps"):
+        state, _ = gradjax.adopt(fresh, saved, allow_dropped=["opt_state/inner_states/b"])
+    close(state.opt_state[0].mu, {"body": [5] * 3, "head": [0] * 3})
+
+
+def test_the_two_adams_of_sam_keep_their_jobs():
+    adam = optax.adam(0.1)
+    sam = optax.contrib.sam(adam, optax.chain(optax.contrib.normalize(), optax.adam(0.01)))
+    saved = trained(state_of(sam), 5).opt_state
+    state, _ = gradjax.adopt(gradjax.track_layers(sam).init(PARAMS), restored(saved))
+    identical(state.inner_state, saved)
+    with pytest.raises(ValueError, match=r"no place.*: 0/mu/body"):
+        gradjax.adopt(optax.contrib.sam(SGD, adam).init(PARAMS), adam.init(PARAMS))
+
+
+def test_an_unfrozen_leaf_is_named_and_the_remedy_gives_it_a_first_step_of_the_rate():
+    saved = trained(state_of(split(optax.set_to_zero())), 40)
+    with pytest.warns(UserWarning, match="moments of body .* 40 steps.* new label"):
+        gradjax.adopt(state_of(ADAM), saved)
+    state, _ = gradjax.adopt(state_of(split(ADAM)), saved)
+    moved = trained(state, 1).params["body"] - PARAMS["body"]
+    close(moved, -0.1 * np.sign(GRADS["body"][0]), 1e-4)
+
+
+def test_another_optimizer_with_the_fields_of_adam_gets_a_warning():
+    with pytest.warns(UserWarning, match="ScaleByBeliefState .* from a ScaleByAdamState"):
+        gradjax.adopt(state_of(optax.adabelief(RATE)), state_of(ADAM))
+
+
+def test_schedule_free_evaluates_the_weights_that_were_saved():
+    def schedule_free(b1, params=PARAMS):
+        return state_of(optax.contrib.schedule_free_sgd(0.1, b1=b1), params)
+
+    saved = trained(schedule_free(0.9), 5)
+    for allow_dropped in (False, True):
+        with pytest.raises(ValueError, match=r"b1' was saved as 0\.9, .* has 0\.5"):
+            gradjax.adopt(schedule_free(0.5), saved, allow_dropped=allow_dropped)
+    identical(gradjax.adopt(schedule_free(0.9), restored(saved))[0].opt_state, saved.opt_state)
+
+    state, _ = gradjax.adopt(schedule_free(0.5, random_tree(2, SHAPES)), {"params": PARAMS})
+    close(optax.contrib.schedule_free_eval_params(state.opt_state, state.params), PARAMS, 1e-6)
+
+
+def test_a_model_of_which_nothing_matches_is_an_error():
+    other = state_of(ADAM, {"params": PARAMS})
+    for fresh, saved in [(state_of(ADAM), other), (ADAM.init(PARAMS), other.opt_state)]:
+        with pytest.raises(ValueError, match=r"No saved parameter.*params/body.*convert="):
+            gradjax.adopt(fresh, saved, allow_dropped=True)
+    with pytest.raises(ValueError, match=r"No saved parameter.*has the keys \['body', 'head'\]"):
+        gradjax.adopt(state_of(ADAM), PARAMS, allow_dropped=True)
+    _, report = gradjax.adopt(state_of(ADAM), other, allow_dropped=["params"])
+    assert "params/body" in report.started
+
+
+@pytest.fixture(scope="module")
+def gathered():
+    """A run of 42 calls and 10 updates, with a schedule inside `accumulate`."""
+    return trained(state_of(gradjax.accumulate(ADAM, 4)), 42)
+
+
+def adaptive(tx, **options):
+    return gradjax.adaptive_batch(tx, min_every=4, max_every=4, **options)
+
+
+def test_counters_go_on_in_their_own_unit(gathered):
+    adam = optax.adam(0.1)
+    fresh = adaptive(adam, lr_multiplier=lambda calls: 1.0).init(PARAMS)
+    state, report = gradjax.adopt(fresh, gathered.opt_state, allow_dropped=True)
+    assert state.accepted_calls == 42
+    assert "from the saved run's 42 calls. That holds if all its batches" in str(report)
+
+    inside = gradjax.accumulate(ADAM, 4).init(PARAMS)
+    outside = optax.chain(gradjax.accumulate(adam, 4), optax.scale_by_schedule(RATE)).init(PARAMS)
+    assert gradjax.adopt(inside, state)[0].inner_state[1].count == 10
+    assert gradjax.adopt(ADAM.init(PARAMS), state)[0][1].count == 42
+    moved, _ = gradjax.adopt(outside, gathered.opt_state)
+    assert moved[1].count == 42
+    assert gradjax.adopt(inside, moved)[0].inner_state[1].count == 10
+    assert gradjax.adopt(ADAM.init(PARAMS), gathered.opt_state)[0][1].count == 10
+
+    rounding = gradjax.stochastic_rounding(ADAM)
+    assert gradjax.adopt(state_of(rounding), gathered)[0].opt_state.rounding_steps == 10
+
+
+def test_each_of_two_runs_goes_on_from_its_own_step():
+    saved = {"critic": state_of(SGD).replace(step=50), "policy": state_of(SGD).replace(step=10)}
+    state, _ = gradjax.adopt({name: state_of(adaptive(SGD)) for name in saved}, saved)
+    assert [state[name].opt_state.accepted_calls for name in saved] == [50, 10]
+
+
+def test_what_multi_steps_does_not_tell_is_said():
+    fresh = optax.MultiSteps(SGD, 8).init(PARAMS)
+    saved = fresh._replace(mini_step=5, gradient_step=10)
+    assert "waits for more than 5" in str(gradjax.adopt(fresh, saved)[1])
+    with pytest.warns(UserWarning, match="10 calls. That is too few"):
+        gradjax.adopt(adaptive(SGD).init(PARAMS), saved)
+    state, _ = gradjax.adopt(adaptive(SGD).init(PARAMS), {"opt_state": saved, "step": 85})
+    assert state.accepted_calls == 85
+
+
+def test_an_open_batch_without_a_spread_is_one_sample_for_a_new_tracker(gathered):
+    state, _ = gradjax.adopt(state_of(adaptive(ADAM)), gathered)
+    rows = np.concatenate(list(GRADS.values()), 1)
+    sqr_norm, variance = noise64([rows[40:42].mean(0), rows[42], rows[43]], [2, 1, 1])
+    steering = trained(state, 44, 42).opt_state.steering
+    close(sum(steering.noise_sqr_norm.values()), sqr_norm, 1e-4)
+    close(sum(steering.noise_variance.values()), variance, 1e-4)
+
+
+def test_a_history_by_the_place_of_each_leaf_starts_again_for_other_leaves():
+    tx = gradjax.scale_by_ema_norm(per_leaf=True)
+    saved = trained(state_of(tx), 2)
+    fresh = state_of(tx, {"head": PARAMS["head"], "tail": PARAMS["body"]})
+    state, report = gradjax.adopt(fresh, saved, allow_dropped=["params/body"])
+    identical(state.opt_state, fresh.opt_state)
+    assert "opt_state/square_avg" in report.dropped
+
+
+def test_pending_fp8_values_go_on_only_for_the_same_layers():
+    def tree(**scales):
+        return {"params": np.ones(2), FP8: {k: np.full(1, x) for k, x in scales.items()}}
+
+    def fresh(**scales):
+        return state_of(tx, tree(**scales), gradjax.TrainState)
+
+    tx = gradjax.accumulate(SGD, 2)
+    step = jax.jit(lambda state, grads: state.apply_gradients(grads=grads))
+    saved = step(fresh(old=1.0), tree(old=50.0))
+    state, _ = gradjax.adopt(fresh(old=1.0), restored(saved))
+    close(step(state, tree(old=3.0)).params[FP8], {"old": [50]})
+    for other in (fresh(added=1.0, old=1.0), fresh(renamed=1.0)):
+        state, report = gradjax.adopt(other, restored(saved), allow_dropped=True)
+        identical(state.opt_state.pending_fp8, other.opt_state.pending_fp8)
+        assert state.opt_state.inner_state.batch.batch_calls == 0
+        assert "open batch of 1 call at opt_state/inner_state was dropped" in str(report)
+
+
+def test_fp8_state_follows_the_loss_scale():
+    def with_scale(loss_scale):
+        params = {"params": 1.0, FP8: {"input_scale": [3.0], "output_grad_scale": [24.0]}}
+        params = jax.tree.map(np.float32, params, is_leaf=lambda x: isinstance(x, list))
+        return state_of(SGD, params, gradjax.TrainState, loss_scale=loss_scale)
+
+    saved = with_scale(gradjax.dynamic_loss_scale(8.0))
+    for loss_scale, expected in [
+        (None, 3),
+        (gradjax.static_loss_scale(16.0), 48),
+        (gradjax.dynamic_loss_scale(16.0), 24),
+    ]:
+        state, _ = gradjax.adopt(with_scale(loss_scale), saved)
+        close(state.params[FP8], {"input_scale": [3], "output_grad_scale": [expected]})
+
+
+@pytest.mark.parametrize("on_host", [False, True])
+def test_a_dtype_that_cannot_hold_the_values_is_an_error(on_host):
+    def adopted(values, dtype):
+        saved = optax.TraceState(np.array(values) if on_host else jnp.array(values))
+        return gradjax.adopt(optax.TraceState(jnp.zeros(2, dtype)), saved)[0].trace
+
+    for values, dtype in [
+        ([1e5, 1.0], jnp.float16),
+        ([0.5, 1.0], jnp.int32),
+        ([-1, 1], jnp.uint32),
+        ([1j, 1.0], jnp.float32),
+    ]:
+        with pytest.raises(ValueError, match=f"'trace' has values .* {dtype.dtype} cannot hold"):
+            adopted(values, dtype)
+    with pytest.warns(UserWarning, match="Small values of trace become 0 in float16"):
+        adopted([1e-9, 1.0], jnp.float16)
+    close(adopted([np.inf, 2.0], jnp.float16), [np.inf, 2])
+    close(adopted([-3.0, 2.0], jnp.int32), [-3, 2])
+
+
+def test_no_buffer_is_in_two_places():
+    saved = trained(state_of(ADAM), 2)
+    two_schedules = optax.chain(ADAM, optax.scale_by_schedule(lambda count: 1.0))
+    # SAM keeps the very arrays of the parameters.
+    for tx in (two_schedules, split(ADAM), optax.contrib.sam(ADAM, SGD)):
+        state, _ = gradjax.adopt(state_of(tx), jax.tree.map(jnp.copy, saved))
+        expected = jax.device_get(jax.tree.map(jnp.negative, state))
+        negated = jax.jit(lambda state: jax.tree.map(jnp.negative, state), donate_argnums=0)
+        identical(negated(state), expected)
