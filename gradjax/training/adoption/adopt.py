@@ -39,7 +39,13 @@ def adopt(
     Parameters, `step`, moments, schedule counts, dynamic loss scales, histories and the diverged
     mark carry over. Settings, dtypes and shardings come from `fresh`, and it is an error if a dtype
     cannot hold the saved values. Between float32 and `master_weights`, parameters lose no bit.
-    Without the parameters in both states, the remainders then start again or are dropped.
+    Without the parameters in both states, the remainders then start again or are dropped. A
+    `window` keeps its latest values, and a history for other leaves or groups starts again. From
+    `skip_nonfinite` to a `TrainState`, the guard carries over and gives `step`.
+
+    An open batch goes on if the parameters and any fp8 state are the same. It is dropped, with a
+    note, if `optax.MultiSteps` takes over from `accumulate`. The other way round, `MultiSteps` must
+    have kept the mean, as it does by default.
 
     A new counter starts at the saved run's number of calls, or inside `accumulate` at its number of
     updates. So does a schedule that has moved across `accumulate`, or takes over from
@@ -55,7 +61,8 @@ def adopt(
         saved: Any of those, or the plain dicts and lists that Orbax or `flax.serialization`
             restore without a target. On either side, a dict of your own needs the keys of a train
             state: `"params"`, `"opt_state"` or both, and `"step"` if you have it. Without `"step"`,
-            the step is worked out from the optimizer's counters.
+            the step is worked out from the optimizer's counters. If `saved` has no parameters, build
+            `fresh` with the saved ones.
         allow_dropped: Dropping parameters, moments or a schedule's count is an error, unless this
             is true or lists prefixes of their saved paths. Every array of a state that is neither
             optax's nor gradjax's counts as a moment. The prefix of a parameter covers its moments.

@@ -183,7 +183,7 @@ def parameters_in(parts: list[Part]) -> dict[Path, Path]:
 
 def is_counter(leaf: Leaf) -> bool:
     """Whether the array holds whole numbers."""
-    return getattr(leaf.value, "dtype", np.dtype(type(leaf.value))) in _COUNTER_DTYPES
+    return isinstance(leaf.value, int) or getattr(leaf.value, "dtype", None) in _COUNTER_DTYPES
 
 
 def weights_for(paths: Iterable[Path], place: Path, parts: list[Part]) -> dict[Path, Leaf]:
