@@ -61,8 +61,8 @@ def adopt(
         saved: Any of those, or the plain dicts and lists that Orbax or `flax.serialization`
             restore without a target. On either side, a dict of your own needs the keys of a train
             state: `"params"`, `"opt_state"` or both, and `"step"` if you have it. Without `"step"`,
-            the step is worked out from the optimizer's counters. If `saved` has no parameters, build
-            `fresh` with the saved ones.
+            the step is worked out from the optimizer's counters. If `saved` has no parameters,
+            build `fresh` with the saved ones.
         allow_dropped: Dropping parameters, moments or a schedule's count is an error, unless this
             is true or lists prefixes of their saved paths. Every array of a state that is neither
             optax's nor gradjax's counts as a moment. The prefix of a parameter covers its moments.
@@ -103,7 +103,7 @@ def adopt(
 
     sources, counts = _sources_and_counts(conversion, losses, notes)
     rescaled = dependents.rescaled_fp8_state(fresh_parts, saved_parts, sources)
-    broken = batches.broken(conversion.fresh, conversion.saved, sources, rescaled)
+    broken = batches.broken(fresh_parts, saved_parts, sources, rescaled)
     sources = {path: leaf for path, leaf in (sources | rescaled).items() if path not in broken}
     values = {path: x for path, x in conversion.filled.items() if path not in broken}
     values |= {path: leaf.value for path, leaf in sources.items()} | counts
@@ -112,7 +112,7 @@ def adopt(
     sources |= exact
     values |= {path: leaf.value for path, leaf in exact.items()}
 
-    used = {path for leaf in sources.values() for path in (leaf.path, *leaf.others)}
+    used = {path for leaf in sources.values() for path in leaf.sources}
     losses.check(used, fresh_parts, saved_parts, saved)
     batches.add_notes(saved_parts, used, notes)
     ours = {leaf.path: leaf.value for _, _, leaf in leaves_of(fresh_parts)}

@@ -44,10 +44,8 @@ def translated(saved: list[Part], fresh: list[Part]) -> list[Part]:
 
 def with_spread(fresh: Part, saved: Part, conversion: Unconverted) -> Part:
     """The saved part, with a spread of the samples from which the noise scale comes out right."""
-    samples, deviation = (
-        saved.leaves.get(("batch_samples",)),
-        saved.leaves.get(("batch_deviation",)),
-    )
+    samples = saved.leaves.get(("batch_samples",))
+    deviation = saved.leaves.get(("batch_deviation",))
     if fresh.kind is not BATCH or samples is None or deviation is None:
         return saved
     trackers = _trackers(fresh)
@@ -86,7 +84,8 @@ def broken(
         if part.kind is PENDING_FP8:
             # Its values go by their place among the fp8 state.
             ours, theirs = _fp8_paths(part, fresh), _fp8_paths(part, saved)
-            if rescaled or (theirs and ours != theirs):
+            is_same = len(ours) == len(theirs) and all(path in sources for path in ours)
+            if rescaled or (theirs and not is_same):
                 return False
         return any(path in sources for path in _open_batch(part))
 
@@ -107,8 +106,8 @@ def add_notes(saved: list[Part], used: Collection[Path], notes: Notes) -> None:
             notes.add(f"{batch} was dropped, so its gradients are not applied.")
         elif calls and holder.is_a(optax.MultiStepsState):
             notes.add(
-                f"{batch} goes on. That is right if use_grad_mean is true in both runs or false in "
-                f"both, and if a fresh optax.MultiSteps waits for more than {calls}."
+                f"{batch} goes on. That is right if both runs keep the mean (use_grad_mean) or "
+                f"both the sum, and if a fresh optax.MultiSteps waits for more than {calls}."
             )
 
 
@@ -125,14 +124,9 @@ def _trackers(part: Part) -> list[NoiseScaleState]:
     return [node.state for node in walk([_gatherer(part)]) if node.is_a(NoiseScaleState)]
 
 
-def _fp8_paths(near: Part, parts: list[Part]) -> set[Path]:
-    return {
-        path
-        for part in parts
-        if part.is_near(near)
-        for path in part.leaves
-        if FP8_COLLECTION in path
-    }
+def _fp8_paths(near: Part, parts: list[Part]) -> list[Path]:
+    weights = [leaf for part in parts if part.is_near(near) for leaf in part.weights]
+    return [leaf.path for leaf in weights if FP8_COLLECTION in leaf.path]
 
 
 def _renamed(part: Part, kind: Kind, names: dict[str, str]) -> Part:

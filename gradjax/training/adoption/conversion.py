@@ -84,8 +84,10 @@ class Conversion(Unconverted):
             fresh = [part.without({leaf.path for leaf in new.weights.values()}) for part in fresh]
             done |= {leaf.path for leaf in old.weights.values()}
         saved = [self._with_fresh_names(part.without(done)) for part in self.saved]
-        self.fresh = [part for part in fresh if part.leaves]
-        self.saved = [part for part in saved if part.leaves]
+        self.fresh, self.saved = (
+            [part for part in parts if part.leaves or part.is_like(TRAIN_STATE)]
+            for parts in (fresh, saved)
+        )
 
     def origins(self, path: Path) -> Iterable[Path]:
         """The paths of the saved parameters from which a fresh one comes."""
@@ -110,7 +112,7 @@ class Conversion(Unconverted):
         leaves = {}
         for path, leaf in fresh.items():
             sources = [saved[origin] for origin in self.origins(path) if origin in saved]
-            paths = [own for source in sources for own in (source.path, *source.others)]
+            paths = [own for source in sources for own in source.sources]
             if paths:
                 leaves[path] = Leaf(paths[0], result[path], tuple(paths[1:]))
             elif not self.origins(path):
@@ -134,9 +136,7 @@ class Conversion(Unconverted):
         for tree in trees:
             if form.fits(tree):
                 dropped = [leaf for path, leaf in tree.items() if not self.trace.targets[path]]
-                losses.discarded.update(
-                    own for leaf in dropped for own in (leaf.path, *leaf.others)
-                )
+                losses.discarded.update(*(leaf.sources for leaf in dropped))
             else:
                 lost += [leaf for path, leaf in tree.items() if self.trace.touches(path)]
         losses.explain(lost, _CANNOT_CONVERT)

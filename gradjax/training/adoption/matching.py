@@ -177,7 +177,8 @@ def _scope(schedule: Part, parts: list[Part]) -> frozenset[Path]:
     """The parameters that a schedule steers, as far as the state shows them."""
     if schedule.scope is not None:
         return schedule.scope
-    return frozenset[Path]().union(*(p.parameters for p in parts if p.held and p.is_near(schedule)))
+    holders = [part for part in parts if part.held or part.is_like(TRAIN_STATE)]
+    return frozenset[Path]().union(*(part.parameters for part in holders if part.is_near(schedule)))
 
 
 def _intersect(first: frozenset[Path], second: frozenset[Path], if_unknown: bool) -> bool:

@@ -29,6 +29,11 @@ class Leaf(NamedTuple):
     value: Any
     others: tuple[Path, ...] = ()
 
+    @property
+    def sources(self) -> tuple[Path, ...]:
+        """The paths of all saved arrays that went into it."""
+        return self.path, *self.others
+
 
 @dataclasses.dataclass(eq=False)
 class Part:
@@ -74,7 +79,7 @@ class Part:
         """The paths within its trees."""
         return frozenset(path for tree in self.trees.values() for path in tree)
 
-    @property
+    @functools.cached_property
     def shared(self) -> dict[Path, Leaf]:
         """The arrays that lie in none of its trees, such as a count."""
         fields = {name[0] for name in self.trees}
@@ -113,7 +118,7 @@ class Part:
             return [leaf for path, leaf in self.leaves.items() if path[0] == "params"]
         return list(self.leaves.values()) if self.is_model else []
 
-    @property
+    @functools.cached_property
     def _has_paired_params(self) -> bool:
         """Whether `params` is a pair of trees, as with fp8 layers and under lookahead."""
         names = set(fields_of(self.node.fields["params"]) or ())
