@@ -234,14 +234,18 @@ def outcome(seed):
     result = "equal"
     if "Dropped parameters, moments or schedules" in str(report):
         assert allow_dropped and loses_something(old, new)
-        result = "equal without what was reported as dropped"
+        result = "equal but for a reported loss"
     if "was dropped, so its gradients are not applied" in str(report):
         assert by_hand.batch and new.gatherer in (None, "MultiSteps")
         by_hand.batch = []
-        result = "equal without what was reported as dropped"
+        result = "equal but for a reported loss"
     if new.gatherer == "MultiSteps" and len(by_hand.batch) >= new.every:
         assert f"waits for more than {len(by_hand.batch)}" in str(report)
         return "reported that MultiSteps may lose its batch"
+    if "accepted_calls starts at 0" in str(report):
+        assert (old.gatherer, old.container, old.schedule_place) == (None, "dict", None)
+        by_hand.calls = 0
+        result = "equal but for a reported loss"
     if "does not tell the size of its batches" in warned:
         assert (old.gatherer, old.container) == ("MultiSteps", "dict")
         return "warned that the calls are unknown"

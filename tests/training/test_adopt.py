@@ -454,7 +454,10 @@ def test_between_random_chains_nothing_is_misplaced_or_lost_unreported(seed):
     found = set()
     for path in report.kept:
         value = np.asarray(new[path])
-        if value.dtype.itemsize > 1 and value.size:
+        if path.endswith(("batch_deviation", "batch_samples")) and value.max() <= 1:
+            # For a new tracker of the noise scale, the open batch has become one sample.
+            found |= {own for own in old if own.endswith(path.rpartition("/")[2])}
+        elif value.dtype.itemsize > 1 and value.size:
             origin = origins[value.flat[0]]
             assert identity_of(origin, saved) == identity_of(path, state)
             found.add(origin)

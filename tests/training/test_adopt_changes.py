@@ -158,6 +158,9 @@ def test_counters_go_on_in_their_own_unit(gathered):
     assert gradjax.adopt(inside, moved)[0].inner_state[1].count == 10
     assert gradjax.adopt(ADAM.init(PARAMS), gathered.opt_state)[0][1].count == 10
 
+    _, report = gradjax.adopt(state_of(adaptive(adam)), {"params": PARAMS})
+    assert "accepted_calls starts at 0" in str(report)
+
     rounding = gradjax.stochastic_rounding(ADAM)
     assert gradjax.adopt(state_of(rounding), gathered)[0].opt_state.rounding_steps == 10
 

@@ -21,7 +21,7 @@ _UNKNOWN_CALLS = (
 
 
 class _Progress(NamedTuple):
-    """The calls and the updates of a run. Both are `None` if its state has no counter.
+    """The calls and the updates of a run.
 
     Attributes:
         doubt: If no counter tells the calls, a sentence on how they were worked out.
@@ -45,7 +45,10 @@ def continued_counts(
     if part.is_like(SCHEDULE) and _changes_unit(part, source, fresh, saved):
         fields = ["count"]
     progress = _progress(saved) if fields else None
-    if progress is None or progress.updates is None:
+    if progress is None:
+        if kind.schedule_count in fields:
+            name = name_of((*part.place, kind.schedule_count))
+            notes.add(f"{name} starts at 0, because the saved state has no 'step' or other count.")
         return {}
     counts: dict[Path, np.ndarray] = {}
     for field in fields:
@@ -70,8 +73,8 @@ def _changes_unit(
     return bool(both_gather) and schedule.is_gathered != source.is_gathered
 
 
-def _progress(saved: list[Part]) -> _Progress:
-    """Reads the run's own counters, and works out what they do not tell."""
+def _progress(saved: list[Part]) -> _Progress | None:
+    """Reads the run's counters, if it has any, and works out what they do not tell."""
     counters = [part for part in saved if not part.is_gathered]
     # The counter that a schedule has read comes first, and then the outermost one.
     counters.sort(key=lambda part: not part.kind.schedule_count)
@@ -89,7 +92,7 @@ def _progress(saved: list[Part]) -> _Progress:
 
     updates = updates or _values(saved, lambda kind: [kind.age or "count"])
     if not updates:
-        return _Progress(None, None)
+        return None
     done = np.max(updates, axis=0)
     estimate = done + spikes
     for node in reversed(gatherers):
