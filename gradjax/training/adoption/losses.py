@@ -10,7 +10,7 @@ from gradjax.core.trees import Path, Tree, name_of
 from gradjax.training.adoption.parts import Leaf, Part, leaves_of, parameters_in
 from gradjax.training.adoption.report import some_names
 
-USE_CONVERT = (
+_USE_CONVERT = (
     "If the model's layers have other names or shapes now, pass convert=, a function that takes a "
     "saved tree and a fresh one, and returns the saved values in the form of the fresh."
 )
@@ -58,7 +58,7 @@ class Losses:
         if not lost:
             return
         if _is_another_model(used, lost, fresh, saved, raw):
-            advice = _advice_on_keys(raw) or USE_CONVERT
+            advice = _advice_on_keys(raw) or _USE_CONVERT
             raise ValueError(
                 "No saved parameter has a place in the fresh state, so the run would start from "
                 f"nothing. The saved state has {some_names(lost)}. {advice}"
@@ -77,7 +77,7 @@ class Losses:
                 f"allow_dropped={list(map(name_of, lost))}."
             )
         reasons = dict.fromkeys(self.reasons[path] for path in lost if path in self.reasons)
-        usual = f"Check that it has the same optimizer and trains the same leaves. {USE_CONVERT}"
+        usual = f"Check that it has the same optimizer and trains the same leaves. {_USE_CONVERT}"
         raise ValueError(
             f"{fault} {' '.join(reasons) or _advice_on_keys(raw) or usual} To go on without them, "
             "list prefixes of their paths in allow_dropped, or pass allow_dropped=True."
