@@ -16,6 +16,7 @@ from gradjax.core.norms.tree_norms import global_norm, leaf_norms
 from gradjax.core.sharding.all_reduce import all_reduce
 from gradjax.reporting.diagnosis import explain, raise_if_diverged
 from gradjax.reporting.metrics import metrics
+from gradjax.reporting.monitoring.monitor import monitor
 from gradjax.reporting.numerics.check import check_numerics
 from gradjax.reporting.plots import plot_metrics
 from gradjax.reporting.table import gradient_table
@@ -74,6 +75,7 @@ __all__ = [
     "linen",
     "master_weights",
     "metrics",
+    "monitor",
     "nnx",
     "noise_estimate",
     "normalize_gradient",

@@ -110,6 +110,18 @@ def raise_if_diverged(state: Tree) -> None:
         raise FloatingPointError(explain(state))
 
 
+def explain_counters(counters: Tree, spoiled: dict[Path, np.ndarray]) -> str:
+    """`explain` for a guard's state whose large arrays have stayed on the devices.
+
+    `spoiled` tells for each parameter whether it is not finite, with one flag for each member.
+    """
+    held = [
+        Held(path, Role.PARAMETER, np.where(flags, np.nan, 1)) for path, flags in spoiled.items()
+    ]
+    has_spoiled = any(flags.any() for flags in spoiled.values())
+    return _of_run(read(counters)[0], (), held, None, has_model=has_spoiled).text
+
+
 def _can_mark(node: Node) -> bool:
     return node.rank is Rank.GUARD or node.is_a(LossScale)
 

@@ -21,6 +21,11 @@ def inside_a_wrapper() -> Iterator[None]:
         _IS_INSIDE_A_WRAPPER.reset(token)
 
 
+def is_inside_a_wrapper() -> bool:
+    """Whether a wrapper is building its state around the caller's."""
+    return _IS_INSIDE_A_WRAPPER.get()
+
+
 def warn_of_misplaced_parts(state: Tree) -> None:
     """Warns once of each arrangement that runs without an error and gives wrong numbers."""
     if not _IS_INSIDE_A_WRAPPER.get():
