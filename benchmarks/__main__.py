@@ -13,7 +13,16 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from benchmarks import explaining, growth, operations, rounding, training_step, trees, wrappers
+from benchmarks import (
+    explaining,
+    growth,
+    monitoring,
+    operations,
+    rounding,
+    training_step,
+    trees,
+    wrappers,
+)
 
 PARTS = {
     "operations": operations.report,
@@ -22,6 +31,7 @@ PARTS = {
     "explain": explaining.report,
     "scaling": growth.report,
     "step": training_step.report,
+    "monitor": monitoring.report,
 }
 
 

@@ -14,6 +14,18 @@ from jax.sharding import PartitionSpec as P
 
 import gradjax
 from tests.helpers import mesh_of
+from tests.monitoring import stopped
+
+MODES = [
+    "auto",
+    "explicit",
+    "scan",
+    "in_shardings",
+    "shard_map",
+    "unchecked",
+    "partly-manual",
+    "pmap",
+]
 
 # Each device has one row of each batch. Only the last device's row is ever bad.
 BATCHES = np.float32(np.arange(1, 10)[:, None] * np.array([1, 2, 2, 4]))
@@ -39,11 +51,9 @@ def run(mode):
         return optax.apply_updates(params, updates), state
 
     train = _with_pmap if mode == "pmap" else _on_a_mesh
-    try:
+    with stopped() as error:
         jax.block_until_ready(train(mode, step, jax.device_get(tx.init(jnp.zeros(4)))))
-    except jax.errors.JaxRuntimeError as error:
-        return logged, str(error)
-    return logged, None
+    return logged, error.text
 
 
 def _with_pmap(mode, step, state):
@@ -82,11 +92,14 @@ def _on_a_mesh(mode, step, state):
 
     if mode == "in_shardings":
         # Only `jit` knows the mesh here. The arrays that the step sees do not tell of it.
-        batch_sharding = jax.NamedSharding(mesh, P(None, "data"))
-        return jax.jit(scan, in_shardings=(shardings, batch_sharding))(carry, BATCHES)
+        shapes = jax.eval_shape(lambda: (carry, BATCHES))
+        in_shardings = shardings, jax.NamedSharding(mesh, P(None, "data"))
+        program = jax.jit(scan, in_shardings=in_shardings).lower(*shapes).compile()
+    else:
+        program = jax.jit(scan)
     carry = put(carry[0], P("data")), jax.tree.map(lambda x: put(x, P()), state)
-    if mode == "scan":
-        return jax.jit(scan)(carry, put(BATCHES, P(None, "data")))
+    if mode in ("scan", "in_shardings"):
+        return program(carry, put(BATCHES, P(None, "data")))
     step = jax.jit(step, out_shardings=shardings, donate_argnums=0)
     for grads in BATCHES:
         carry = jax.block_until_ready(step(carry, put(grads, P("data"))))
@@ -94,7 +107,7 @@ def _on_a_mesh(mode, step, state):
 
 
 if __name__ == "__main__":
-    port, index, *modes = sys.argv[1:]
+    port, index = sys.argv[1:]
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 2)
     address = f"127.0.0.1:{port}"
@@ -105,5 +118,5 @@ if __name__ == "__main__":
         coordinator_bind_address=address,
         cluster_detection_method="deactivate",
     )
-    for mode in modes:
+    for mode in MODES:
         print("RESULT", json.dumps(run(mode)), flush=True)

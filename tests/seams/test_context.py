@@ -197,6 +197,11 @@ def test_the_gradients_are_read_once(tx, dtype):
     assert reads_of_a_clean_step(lambda s, g: s.apply_gradients(grads=g), state, grads) == 1
 
 
+def test_monitor_shares_its_measurement():
+    tx = gradjax.monitor(gradjax.skip_nonfinite(gradjax.clip_by_leaf_history()))
+    assert reads_of_a_clean_step(tx.update, PARAMS, tx.init(PARAMS), PARAMS) == 1
+
+
 def test_a_clip_under_masked_takes_the_norm_of_its_own_leaves():
     tx = gradjax.skip_nonfinite(optax.masked(CLIP, {"a": True, "b": False, "c": True}))
     grads = {"a": jnp.float32(3), "b": jnp.float32(100), "c": jnp.array([4.0, 0.0])}

@@ -60,7 +60,7 @@ def with_train_state(tx, **options):
     return State.create(apply_fn=None, params=params, tx=tx, seen=params, **options), call
 
 
-def with_nnx(tx, **options):
+def with_nnx(tx, around=lambda guard: guard, **options):
     @nnx.jit
     def call(pair, x):
         model, optimizer = pair
@@ -69,7 +69,12 @@ def with_nnx(tx, **options):
         return pair, shown(optimizer, model.weight[...], model.seen[...], optimizer.step[...])
 
     model = Model()
-    return (model, nnx.Optimizer(model, gradjax.skip_nonfinite(tx, **options), wrt=nnx.Param)), call
+    tx = around(gradjax.skip_nonfinite(tx, **options))
+    return (model, nnx.Optimizer(model, tx, wrt=nnx.Param)), call
+
+
+def with_monitor(tx, **options):
+    return with_nnx(tx, gradjax.monitor, **options)
 
 
 def shown(state, params, seen, step):
@@ -79,7 +84,7 @@ def shown(state, params, seen, step):
 
 
 @pytest.mark.parametrize("place", PLACES)
-@pytest.mark.parametrize("start", [with_train_state, with_nnx])
+@pytest.mark.parametrize("start", [with_train_state, with_nnx, with_monitor])
 def test_the_table(start, place):
     tx, calls = PLACES[place]
     state, call = start(tx, loss_scale=gradjax.dynamic_loss_scale(8.0))
@@ -213,19 +218,22 @@ CHAIN = optax.chain(gradjax.clip_by_global_norm(1.0), optax.adamw(0.1))
 def test_neither_updates_nor_copies_are_stored(tx):
     params = {str(i): jnp.ones((512, 256)) for i in range(6)}
     model = nnx.Dict(jax.tree.map(nnx.Param, params))
-    graph, variables = nnx.split(
-        (model, nnx.Optimizer(model, gradjax.skip_nonfinite(tx), wrt=nnx.Param))
-    )
 
-    def nnx_call(variables, grads):
-        pair = nnx.merge(graph, variables, copy=True)
-        gradjax.nnx.apply_gradients(*pair, grads)
-        return nnx.state(pair)
+    def in_nnx(guarded):
+        graph, variables = nnx.split((model, nnx.Optimizer(model, guarded, wrt=nnx.Param)))
+
+        def nnx_call(variables, grads):
+            pair = nnx.merge(graph, variables, copy=True)
+            gradjax.nnx.apply_gradients(*pair, grads)
+            return nnx.state(pair)
+
+        return nnx_call, variables, nnx.state(model)
 
     state = gradjax.TrainState.create(apply_fn=None, params=params, tx=tx)
     calls = [
         (lambda state, grads: state.apply_gradients(grads=grads), state, params),
-        (nnx_call, variables, nnx.state(model)),
+        in_nnx(gradjax.skip_nonfinite(tx)),
+        in_nnx(gradjax.monitor(gradjax.skip_nonfinite(tx))),
     ]
     for call, *arguments in calls:
         compiled = jax.jit(call, donate_argnums=0).lower(*arguments).compile()

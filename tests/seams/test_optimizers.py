@@ -38,6 +38,7 @@ SEE_THE_DATA = ("lbfgs", "backtracking", "opaque_sam")
 WRAPPERS = {
     "TrainState": None,
     "skip_nonfinite": gradjax.skip_nonfinite,
+    "monitor": lambda tx: gradjax.monitor(gradjax.skip_nonfinite(tx), every=2),
     "skip_spikes": gradjax.skip_spikes,
     "track_layers": functools.partial(gradjax.track_layers, norms_every=2),
     "adascale": functools.partial(
@@ -113,9 +114,11 @@ def test_a_wrapper_forwards_its_arguments_and_adds_none():
 
     inner = optax.GradientTransformationExtraArgs(optax.identity().init, update)
     for wrap in filter(None, WRAPPERS.values()):
-        tx = gradjax.skip_nonfinite(wrap(inner), sharded_over=jax.P())
+        tx = wrap(inner)
+        if wrap is not WRAPPERS["monitor"]:
+            tx = gradjax.skip_nonfinite(tx, sharded_over=jax.P())
         jax.eval_shape(lambda tx=tx: tx.update(PARAMS, tx.init(PARAMS), PARAMS, value=1.0, own=2))
-    assert len(seen) >= 6
+    assert len(seen) >= 7
     assert all(names == {"value", "own"} for names in seen)
 
 

@@ -10,6 +10,7 @@ import pytest
 
 import gradjax
 from tests.helpers import close, f64, finite
+from tests.monitoring import Log
 
 CALLS, NAN_CALL, SPIKE_CALL = 40, 5, 33
 # Each row of a batch is its own gradient.
@@ -28,6 +29,7 @@ WRAPPERS = {
     "chain": lambda tx: optax.chain(optax.identity(), tx),
 }
 PAIRS = list(itertools.permutations(WRAPPERS, 2))
+OPTIMIZER = optax.chain(gradjax.clip_by_global_norm(5.0), optax.sgd(1.0, momentum=0.5))
 
 
 def expected_params(names):
@@ -45,6 +47,12 @@ def expected_params(names):
     return params
 
 
+def expected_drops(outer, inner):
+    # Call 33 is the 33rd finite one, so it begins a pair. A pair is judged when it is complete.
+    spike = SPIKE_CALL + (outer in ("accumulate", "adaptive", "MultiSteps"))
+    return [NAN_CALL, spike] if "spikes" in (outer, inner) else [NAN_CALL]
+
+
 @pytest.mark.filterwarnings("ignore:The noise scale is tracked inside optax.MultiSteps")
 @pytest.mark.filterwarnings("ignore:The wrappers are in a harmful order")
 @pytest.mark.parametrize(("outer", "inner"), PAIRS)
@@ -55,18 +63,30 @@ def test_a_pair_of_wrappers(outer, inner):
         state = state.apply_gradients(grads=grads, stats=stats, extra_args={"value": batch.mean()})
         return state, gradjax.metrics(state)["dropped"]
 
-    tx = optax.chain(gradjax.clip_by_global_norm(5.0), optax.sgd(1.0, momentum=0.5))
     state = gradjax.TrainState.create(
         apply_fn=None,
         params=jnp.zeros(6),
-        tx=WRAPPERS[outer](WRAPPERS[inner](tx)),
+        tx=WRAPPERS[outer](WRAPPERS[inner](OPTIMIZER)),
         loss_scale=gradjax.dynamic_loss_scale(),
     )
     state, dropped = jax.lax.scan(call, state, BATCHES)
     close(state.params, expected_params([outer, inner]))
     assert finite(state)
     assert state.step == CALLS - 1
-    # Call 33 is the 33rd finite one, so it begins a pair. A pair is judged when it is complete.
-    spike = SPIKE_CALL + (outer in ("accumulate", "adaptive", "MultiSteps"))
-    expected = [NAN_CALL, spike] if "spikes" in (outer, inner) else [NAN_CALL]
-    assert list(np.flatnonzero(dropped)) == expected
+    assert list(np.flatnonzero(dropped)) == expected_drops(outer, inner)
+
+
+@pytest.mark.filterwarnings("ignore:The wrappers are in a harmful order")
+@pytest.mark.parametrize("outer", WRAPPERS)
+def test_monitor_around_each_wrapper(outer):
+    def call(carry, batch):
+        params, state = carry
+        updates, state = tx.update(batch.mean(0), state, params, value=batch.mean())
+        return (params + updates, state), None
+
+    log = Log()
+    tx = WRAPPERS[outer](WRAPPERS["spikes"](OPTIMIZER))
+    tx = gradjax.monitor(gradjax.skip_nonfinite(tx), log)
+    (params, _), _ = jax.lax.scan(call, (jnp.zeros(6), tx.init(jnp.zeros(6))), BATCHES)
+    close(params, expected_params([outer, "spikes"]))
+    assert [step - 1 for step in log.steps()] == expected_drops(outer, "spikes")

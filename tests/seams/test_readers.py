@@ -175,6 +175,7 @@ def test_each_normalizer_reports_its_average_size():
 
 
 WRAP = {
+    "monitor": gradjax.monitor,
     "guard": gradjax.skip_nonfinite,
     "accumulate": lambda tx: gradjax.accumulate(tx, 2),
     "adaptive_batch": lambda tx: gradjax.adaptive_batch(tx, max_every=4),
@@ -189,6 +190,7 @@ WRAP = {
     ("order", "complaint"),
     [
         ("guard accumulate track_layers skip_spikes", None),
+        ("monitor guard accumulate track_layers skip_spikes", None),
         ("guard skip_spikes accumulate", None),
         ("skip_spikes track_layers", None),
         ("track_layers guard", None),
@@ -197,6 +199,7 @@ WRAP = {
         ("accumulate track_layers skip_spikes guard", "the guard stands inside accumulate"),
         ("guard MultiSteps guard", "the guard stands inside optax.MultiSteps"),
         ("guard track_layers accumulate", "accumulate stands inside track_layers"),
+        ("monitor guard track_layers accumulate", "accumulate stands inside track_layers"),
         ("track_layers skip_spikes MultiSteps", "MultiSteps stands inside track_layers"),
     ],
 )

@@ -43,3 +43,7 @@ TRANSFORMS = {
         gradjax.clip_by_leaf_history, ratio=1.2, decay=0.9, warmup_steps=2, max_norm=9.0
     ),
 }
+# `monitor` has no state of its own, and cannot stand inside a guard as all of those above can.
+WITH_MONITOR = TRANSFORMS | {
+    "monitor": partial(gradjax.monitor, gradjax.skip_nonfinite(optax.identity()), every=2)
+}

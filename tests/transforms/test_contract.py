@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import gradjax
 from tests.helpers import close, f64, finite, identical, mesh_of, place, random_tree
-from tests.transforms.catalog import TRANSFORMS
+from tests.transforms.catalog import WITH_MONITOR as TRANSFORMS
 
 # Their updates are always float32.
 ROUNDING = ("master_weights", "stochastic_rounding")
@@ -122,7 +122,7 @@ def test_a_nonfinite_step_leaves_no_trace(name, tx, bad):
     seen, state = run(tx, [poisoned, *GRADS[:2], poisoned, *GRADS[2:]])
     identical([*seen[1:3], *seen[4:]], alone(name)[0])
     assert finite(state)
-    if name.startswith("skip") or name in ("accumulate", "adaptive_batch"):
+    if name.startswith("skip") or name in ("accumulate", "adaptive_batch", "monitor"):
         assert not any(x.any() for x in jax.tree.leaves(seen[3]))
     elif name != "value":
         assert not np.isfinite(seen[3]["head"]).any()
@@ -130,6 +130,8 @@ def test_a_nonfinite_step_leaves_no_trace(name, tx, bad):
 
 @pytest.mark.parametrize("wrapper", ["chain", "masked", "partition", "MultiSteps", "guard"])
 def test_inside_optax_wrappers(name, tx, wrapper):
+    if (name, wrapper) == ("monitor", "guard"):
+        pytest.skip("That is an error, which has a test of its own.")
     params, grads = {"in": PARAMS}, [{"in": step} for step in GRADS]
     if wrapper in ("masked", "partition"):
         params, grads = (
@@ -150,7 +152,8 @@ def test_inside_optax_wrappers(name, tx, wrapper):
 
 def test_under_inject_hyperparams(name):
     build = TRANSFORMS[name]
-    tx = optax.inject_hyperparams(build.func)(*build.args, **build.keywords)
+    static_args = "every" if name == "monitor" else ()
+    tx = optax.inject_hyperparams(build.func, static_args)(*build.args, **build.keywords)
     # Its float32 hyperparameters differ from Python's in the last place.
     close(run(tx)[0], alone(name)[0], 1e-4)
 
@@ -175,7 +178,11 @@ def test_in_an_nnx_optimizer(name, tx):
 def test_sharded_like_one_device(name, mode):
     mesh = mesh_of(mode == "explicit", a=2, b=2)
     needs_specs = (mode == "unchecked" or name == "adaptive") and name not in ("value", *ROUNDING)
-    tx = TRANSFORMS[name](**{"sharded_over": SPECS} if needs_specs else {})
+    layout = {"sharded_over": SPECS} if needs_specs else {}
+    if name == "monitor":
+        tx = gradjax.monitor(TRANSFORMS["skip_nonfinite"](**layout), every=2)
+    else:
+        tx = TRANSFORMS[name](**layout)
     init = tx.init
     update = tx.update
     if mode in ("shard_map", "unchecked"):
@@ -205,7 +212,9 @@ def test_sharded_like_one_device(name, mode):
 
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
-def test_lowers_for_accelerators(tx, platform):
+def test_lowers_for_accelerators(name, tx, platform):
+    if name == "monitor":
+        pytest.skip("JAX exports no program that calls the host.")
     with jax.enable_x64():
         exported = jax.export.export(jax.jit(tx.update), platforms=[platform])(
             GRADS[0], tx.init(PARAMS), PARAMS

@@ -5,6 +5,8 @@ would wait for that one in their next collective. So every device calls, and eve
 """
 
 import collections
+import functools
+import itertools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array, lax
 from jax.sharding import AbstractMesh, PartitionSpec
 
@@ -22,6 +25,9 @@ from gradjax.core.trees import Tree
 
 # Takes a message as NumPy, and gives the text of the error that is to end the run, if any.
 Receive = Callable[[Any], str | None]
+
+# These numbers go on rising when a step is traced again, as it may be in one process only.
+_MESSAGE_NUMBERS = itertools.count(1)
 
 
 def mesh_of(tree: Tree) -> AbstractMesh:
@@ -53,7 +59,7 @@ def _send_for_all_members(receive: Receive, mesh: AbstractMesh, sent: tuple[Arra
     # Left to itself, `vmap` would run both sides of the branch, and call the host on every step.
     @jax.custom_batching.custom_vmap
     def send_one(sent: Tree) -> None:
-        _send_from_each_device(receive, mesh, sent)
+        _send_from_each_device(_Inbox(receive), mesh, sent)
 
     @send_one.def_vmap
     def send_many(size: int, is_batched: list[Tree], sent: Tree) -> tuple[None, None]:
@@ -66,46 +72,71 @@ def _send_for_all_members(receive: Receive, mesh: AbstractMesh, sent: tuple[Arra
     send_one(sent)
 
 
-def _send_from_each_device(receive: Receive, mesh: AbstractMesh, sent: tuple[Array, Any]) -> None:
-    arrive = _Arrivals(receive).arrive
-
-    def on_one_device(is_due: Array, message: Any) -> None:
-        device = collectives.index(types.manual_axes())
-        lax.cond(is_due.any(), lambda: jax.debug.callback(arrive, device, message), lambda: None)
-
-    unmapped = types.without(mesh.axis_names, types.manual_axes())
-    if not unmapped:
-        return on_one_device(*sent)
-    on_each_device = jax.shard_map(
-        on_one_device,
-        mesh=mesh,
-        axis_names=set(unmapped),
-        in_specs=PartitionSpec(),
-        out_specs=None,
-    )
-    return on_each_device(*jax.tree.map(types.unsharded, sent))
-
-
-class _Arrivals:
+class _Inbox:
     """The devices of one process each bring the same messages. The first to bring one is heard."""
 
     def __init__(self, receive: Receive) -> None:
         self._receive = receive
         self._lock = threading.Lock()
         self._brought: collections.Counter[int] = collections.Counter()
-        self._heard = 0
+        self._last_heard = 0
         self._errors: dict[int, str] = {}
 
-    def arrive(self, device: Array, message: Any) -> None:
+    def from_device(self, device: Any, message: Any) -> None:
+        """Takes a message from a known device. Its number is how many that device has brought."""
+        self._brought[int(device)] += 1
+        self.numbered(self._brought[int(device)], message)
+
+    def numbered(self, number: Any, message: Any) -> None:
         """Raises on each device that brings a message on which the run is to end."""
+        number = int(number)
         with self._lock:
-            self._brought[int(device)] += 1
-            number = self._brought[int(device)]
-            if number > self._heard:
-                self._heard = number
+            if number > self._last_heard:
+                self._last_heard = number
                 if error := self._receive(jax.tree.map(np.asarray, message)):
                     self._errors[number] = error
-            _raise_if(self._errors.get(number))
+        _raise_if(self._errors.get(number))
+
+
+def _send_from_each_device(inbox: _Inbox, mesh: AbstractMesh, sent: tuple[Array, Any]) -> None:
+    def call_from_this_device(message: Any) -> None:
+        jax.debug.callback(inbox.from_device, collectives.index(types.manual_axes()), message)
+
+    def call(message: Any) -> None:
+        if not mesh.empty or jax.device_count() == 1:
+            return call_from_this_device(message)
+        # JAX has no partitioned callback for a TPU.
+        others = dict.fromkeys(
+            ["cpu", "cuda", "rocm"], functools.partial(_call_without_mesh, inbox)
+        )
+        return lax.platform_dependent(message, default=call_from_this_device, **others)
+
+    def call_if_due(is_due: Array, message: Any) -> None:
+        lax.cond(is_due.any(), call, lambda _: None, message)
+
+    unmapped = types.without(mesh.axis_names, types.manual_axes())
+    if not unmapped:
+        return call_if_due(*sent)
+    on_each_device = jax.shard_map(
+        call_if_due, mesh=mesh, axis_names=set(unmapped), in_specs=PartitionSpec(), out_specs=None
+    )
+    return on_each_device(*jax.tree.map(types.unsharded, sent))
+
+
+def _call_without_mesh(inbox: _Inbox, message: Any) -> None:
+    """Calls from every device of a step that only the `in_shardings` of a `jit` may have split.
+
+    No device knows its index there. So the first one numbers the message and hands it to the rest.
+    """
+
+    def with_a_number(message: Any) -> tuple[np.int32, Any]:
+        # This may count as pure: only the order of the numbers matters, and a gap does no harm.
+        return np.int32(next(_MESSAGE_NUMBERS)), message
+
+    numbered = jax.pure_callback(with_a_number, (np.int32(0), message), message)
+    # That result stays on the first device until an ordinary operation reads it.
+    numbered = optax.tree.where(numbered[0] > 0, numbered, optax.tree.zeros_like(numbered))
+    jax.debug.callback(inbox.numbered, *numbered, partitioned=True)
 
 
 def _raise_if(error: str | None) -> None:

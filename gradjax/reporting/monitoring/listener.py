@@ -46,7 +46,7 @@ class Message(NamedTuple):
 class Listener:
     """The settings of `monitor`, and the step of its last warning."""
 
-    log: Log | None
+    log: Log
     every: int
     stop: bool
     warned_at: int | None = None
@@ -65,7 +65,7 @@ class Listener:
             metrics = message.metrics_of(member)
             has_incident |= metrics["dropped"]
             try:
-                (self.log or _write_a_line)(step, metrics)
+                self.log(step, metrics)
             except Exception as error:
                 errors.append(_log_failed(step, error))
                 break
@@ -89,10 +89,12 @@ class Listener:
         return True
 
 
-def _write_a_line(step: int, metrics: dict[str, Any]) -> None:
+def write_a_line(step: int, metrics: dict[str, Any]) -> None:
+    """The `log` of a `monitor` that was given none."""
     shown = {key: metrics[key] for key in _SHORT_LINE if key in metrics}
     figures = [f"{key} {x:.4g}" if type(x) is float else f"{key} {x}" for key, x in shown.items()]
-    _LOGGER.info("step %d%s: %s", step, " was dropped" * metrics["dropped"], ", ".join(figures))
+    outcome = " was dropped" if metrics["dropped"] else ""
+    _LOGGER.info("step %d%s: %s", step, outcome, ", ".join(figures))
 
 
 def _log_failed(step: int, error: Exception) -> str:

@@ -3,9 +3,7 @@
 import dataclasses
 import functools
 from collections import defaultdict
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
@@ -14,11 +12,11 @@ from gradjax.core import checks
 from gradjax.core.numerics import all_finite, as_count
 from gradjax.core.sharding import collectives, types
 from gradjax.core.sharding.types import Axes
-from gradjax.core.states import arrays_in, read, walk, with_arrays
+from gradjax.core.states import Node, arrays_in, read, walk, with_arrays
 from gradjax.core.trees import Leaves, Path, Tree, differentiated, gradients
 from gradjax.reporting.metrics import metrics
 from gradjax.reporting.monitoring import delivery
-from gradjax.reporting.monitoring.listener import Listener, Log, Message
+from gradjax.reporting.monitoring.listener import Listener, Log, Message, write_a_line
 from gradjax.transforms.guard import SkipNonfinite
 from gradjax.transforms.guard_state import SkipNonfiniteState
 from gradjax.transforms.wrapping import context, order
@@ -83,7 +81,7 @@ def monitor(
     checks.concrete("every", every)
     checks.count("every", every)
     checks.flag("stop", stop)
-    listener = Listener(log, int(every), bool(stop))
+    listener = Listener(write_a_line if log is None else log, int(every), bool(stop))
     return _Monitor(tx, guard.layout, guard, listener).transformation()
 
 
@@ -92,23 +90,19 @@ class _Monitor(Wrapper):
     guard: SkipNonfinite
     listener: Listener
 
-    def init(self, params: Tree) -> SkipNonfiniteState:
-        if order.is_inside_a_wrapper():
-            raise ValueError(_NOT_OUTERMOST)
-        return self.start(params)
-
     def start(self, params: Tree) -> SkipNonfiniteState:
+        if order.depth() > 1:
+            raise ValueError(_NOT_OUTERMOST)
         return self.tx.init(params)
 
     def run(self, call: Call, state: SkipNonfiniteState) -> tuple[Tree, SkipNonfiniteState]:
-        if call.is_conditional:
-            raise ValueError(_NOT_OUTERMOST)
         peers = context.layout_for(self.layout).peers(call.grads)
         # The guard would take the same measurement, and reuses this one.
         measured = self.guard.measure(call, state)
         overflows = ~jnp.isfinite(agreed_norm(measured, peers))
         params = gradients(differentiated(call.params))
         spoiled = branch(overflows, lambda: _not_finite(params, peers), zeros)
+        # The step overwrites the parameters, so it must come after that read.
         call = call.only_if(waiting_for(spoiled, jnp.ones((), bool)))
         output, state = self.pass_on(call, state, measured)
 
@@ -146,15 +140,14 @@ def _stacked(figures: dict[str, Array]) -> dict[tuple[str, ...], Array]:
 
 def _counters(state: Tree) -> Tree:
     """The state with only the small arrays from which incidents are told, and `None` elsewhere."""
-    nodes = {node.place: node for node in walk(read(state))}
+    kept: dict[Path, Array] = {}
+    for node in filter(_tells_of_incidents, walk(read(state))):
+        for name in node.fields.keys() - {*node.kind.holders, *node.kind.mirrors}:
+            kept.update(arrays_in(node.fields[name], (*node.place, name)))
+    return with_arrays(state, {path: kept.get(path) for path, _ in arrays_in(state)})
 
-    def tells(path: Path) -> Any:
-        starts = (path[:length] for length in reversed(range(len(path))))
-        owner = next(nodes[start] for start in starts if start in nodes)
-        if path[len(owner.place)] in owner.kind.inner + owner.kind.mirrors:
-            return False
-        if owner.outer and owner.place[-1] in owner.outer[-1].kind.parts:
-            return tells(owner.place)
-        return owner.kind.incident is not None
 
-    return with_arrays(state, {path: None for path, _ in arrays_in(state) if not tells(path)})
+def _tells_of_incidents(node: Node) -> bool:
+    """Whether the state declares an incident, or is a part of one that does."""
+    is_part = node.outer and node.place[-1] in node.outer[-1].kind.parts
+    return _tells_of_incidents(node.outer[-1]) if is_part else node.kind.incident is not None

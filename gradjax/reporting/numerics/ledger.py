@@ -91,7 +91,7 @@ class Ledger:
                 self._explain(Event(operation, operands, result, place, site), routes, tested)
             if not only_moves and not is_constant:
                 self.peaks.consider(result, site)
-        if operation.name in jaxprs.KERNELS:
+        if operation.name in jaxprs.KERNELS and site.owner != "gradjax":
             self.kernels.setdefault(operation.name, site)
         if operation.name == "is_finite" and site.owner == "gradjax":
             self.rejected = _merged([self.rejected, routes])

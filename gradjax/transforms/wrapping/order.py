@@ -8,27 +8,27 @@ from collections.abc import Iterator
 from gradjax.core.states import Node, read, walk
 from gradjax.core.trees import Tree
 
-_IS_INSIDE_A_WRAPPER = contextvars.ContextVar("gradjax_is_inside_a_wrapper", default=False)
+_DEPTH = contextvars.ContextVar("gradjax_depth_of_wrappers", default=0)
 
 
 @contextlib.contextmanager
 def inside_a_wrapper() -> Iterator[None]:
     """While a wrapper builds its state, those inside it leave the warnings to it."""
-    token = _IS_INSIDE_A_WRAPPER.set(True)
+    token = _DEPTH.set(depth() + 1)
     try:
         yield
     finally:
-        _IS_INSIDE_A_WRAPPER.reset(token)
+        _DEPTH.reset(token)
 
 
-def is_inside_a_wrapper() -> bool:
-    """Whether a wrapper is building its state around the caller's."""
-    return _IS_INSIDE_A_WRAPPER.get()
+def depth() -> int:
+    """How many wrappers, one inside the other, are now building their states."""
+    return _DEPTH.get()
 
 
 def warn_of_misplaced_parts(state: Tree) -> None:
     """Warns once of each arrangement that runs without an error and gives wrong numbers."""
-    if not _IS_INSIDE_A_WRAPPER.get():
+    if not depth():
         for text in dict.fromkeys(filter(None, map(_complaint, walk(read(state))))):
             warnings.warn(text, stacklevel=3)
 
