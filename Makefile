@@ -7,13 +7,18 @@ NEWEST ?= jax==0.12.1 jaxlib==0.12.1 flax==0.12.12 optax==0.2.9
 # matplotlib 3.9 uses names that later releases of pyparsing deprecate.
 OLDEST = jax==0.10.2 jaxlib==0.10.2 flax==0.12.7 optax==0.2.8 chex==0.1.90 numpy==2.0.0 torch==2.3.0 \
 	matplotlib==3.9.0 'pyparsing<3.3'
+# Tunix needs Python 3.12 and a JAX below 0.11.1.
+TRAINERS = jax==0.11.0 jaxlib==0.11.0 flax==0.12.8 keras==3.16.0 numpyro==0.22.0 flowjax==19.2.1 \
+	optimistix==0.1.0
+TUNIX = google-tunix==0.1.8
 
 PYTEST = pytest -n 2 --dist worksteal $(PYTEST_ARGS)
 # Python then compiles only the modules that are imported, which is a small share of torch's.
 INSTALL = install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-examples test-newest test-oldest test-pretrained lint docs wheel benchmark gpu
+.PHONY: demo test test-examples test-newest test-oldest test-pretrained test-trainers \
+	test-trainers-quick lint docs wheel benchmark gpu
 .DELETE_ON_ERROR:
 
 demo: .venv-demo/ready
@@ -34,6 +39,13 @@ test-oldest: .venv-oldest/ready
 # It downloads distilgpt2 and Flan-T5 small, which the other tests never do.
 test-pretrained: .venv/ready
 	.venv/bin/pytest -s tests/examples/pretrained.py tests/examples/pretrained_overflow.py
+
+test-trainers: .venv-trainers/tunix
+	.venv-trainers/bin/pytest $(PYTEST_ARGS) tests/trainers
+
+# It leaves out Tunix, which takes minutes to install.
+test-trainers-quick: .venv-trainers/ready
+	.venv-trainers/bin/pytest $(PYTEST_ARGS) tests/trainers --ignore tests/trainers/test_tunix.py
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -69,6 +81,15 @@ gpu:
 .venv-newest/ready: pyproject.toml
 	$(NEWEST_PYTHON) -m venv $(@D)
 	$(@D)/bin/pip $(INSTALL) --upgrade -e '.[test]' $(NEWEST)
+	touch $@
+
+.venv-trainers/ready: pyproject.toml
+	$(NEWEST_PYTHON) -m venv $(@D)
+	$(@D)/bin/pip $(INSTALL) -e . hypothesis pytest $(TRAINERS)
+	touch $@
+
+.venv-trainers/tunix: .venv-trainers/ready
+	$(@D)/bin/pip $(INSTALL) $(TUNIX) $(TRAINERS)
 	touch $@
 
 .venv-oldest/ready: pyproject.toml

@@ -13,6 +13,7 @@ nav:
   - Finding where a NaN is born: check-numerics.md
   - Checkpoints: checkpoints.md
   - Balancing losses: balancing-losses.md
+  - In another trainer: other-trainers.md
   - Coming from optax: from-optax.md
   - Coming from PyTorch: from-pytorch.md
   - Performance: performance.md

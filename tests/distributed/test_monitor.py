@@ -36,7 +36,7 @@ def test_two_processes_each_log_once_and_stop():
             assert END in error
 
 
-@pytest.mark.parametrize("mode", [*MAPS, "auto", "explicit", "in_shardings"])
+@pytest.mark.parametrize("mode", [*MAPS, "auto", "in_shardings"])
 def test_independent_models_each_log_and_the_diverged_one_is_named(mode):
     log = Log()
     guard = gradjax.skip_nonfinite(optax.sgd(1.0), max_consecutive_skips=1, sharded_over=P())
@@ -46,7 +46,7 @@ def test_independent_models_each_log_and_the_diverged_one_is_named(mode):
         return tx.update(grads, tx.init(grads), jnp.zeros_like(grads))[0]
 
     grads = np.float32([1, 2, np.nan, 4])
-    mesh = mesh_of(mode == "explicit", data=4)
+    mesh = mesh_of(data=4)
     if mode in MAPS:
         run = on_devices(mode, first_call)
     elif mode == "in_shardings":
@@ -57,6 +57,24 @@ def test_independent_models_each_log_and_the_diverged_one_is_named(mode):
     with stopped("In member 2:\nTraining diverged"):
         jax.block_until_ready(run(grads))
     np.testing.assert_equal([metrics["grad_norm"] for _, metrics in log], [1, 2, np.nan, 4])
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map", "unchecked"])
+def test_a_parameter_that_is_spoiled_on_one_device_is_named_and_a_large_one_is_not(mode):
+    specs = {"large": P(), "split": P("data")}
+    guard = gradjax.skip_nonfinite(optax.sgd(1.0), max_consecutive_skips=1, sharded_over=specs)
+    tx = gradjax.monitor(guard, Log())
+    mesh = mesh_of(mode == "explicit", data=4)
+
+    def first_call(params):
+        return tx.update(params, tx.init(params), params)[0]
+
+    if mode in MAPS:
+        options = {"in_specs": (specs,), "out_specs": specs, "check_vma": mode == "shard_map"}
+        first_call = jax.shard_map(first_call, mesh=mesh, **options)
+    params = {"large": np.float32([1e30]), "split": np.float32([1, 1, 1, np.nan])}
+    with stopped("The parameters are not finite: split.\n"):
+        jax.block_until_ready(jax.jit(first_call)(place(params, mesh, specs)))
 
 
 def test_a_log_that_raises_stops_every_device():

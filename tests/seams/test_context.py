@@ -199,7 +199,7 @@ def test_the_gradients_are_read_once(tx, dtype):
 
 def test_monitor_shares_its_measurement():
     tx = gradjax.monitor(gradjax.skip_nonfinite(gradjax.clip_by_leaf_history()))
-    assert reads_of_a_clean_step(tx.update, PARAMS, tx.init(PARAMS), PARAMS) == 1
+    assert reads_of_a_clean_step(tx.update, PARAMS, tx.init(PARAMS)) == 1
 
 
 def test_a_clip_under_masked_takes_the_norm_of_its_own_leaves():

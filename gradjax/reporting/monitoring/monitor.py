@@ -9,7 +9,9 @@ import optax
 from jax import Array, lax
 
 from gradjax.core import checks
-from gradjax.core.numerics import all_finite, as_count
+from gradjax.core.norms.measurement import measure
+from gradjax.core.norms.rows import whole_leaves
+from gradjax.core.numerics import as_count, float32
 from gradjax.core.sharding import collectives, types
 from gradjax.core.sharding.types import Axes
 from gradjax.core.states import Node, arrays_in, read, walk, with_arrays
@@ -125,9 +127,10 @@ class _Monitor(Wrapper):
 
 def _not_finite(params: Leaves, peers: Axes) -> Array:
     """For each parameter, 1 if it is not finite and else 0. Only an overflow pays for this read."""
-    flags = [~all_finite(types.for_arithmetic(leaf)) for leaf in params.values()]
+    # A test of each element would store a mask for each leaf. The norms need no room.
+    norms = measure(params, rows=whole_leaves(params)).row_norms()
     # The barrier keeps this a real branch: XLA for GPUs would run both sides of a plain one.
-    return collectives.worst(lax.optimization_barrier(jnp.array(flags, jnp.float32)), peers)
+    return collectives.worst(float32(~jnp.isfinite(lax.optimization_barrier(norms))), peers)
 
 
 def _stacked(figures: dict[str, Array]) -> dict[tuple[str, ...], Array]:
