@@ -91,6 +91,19 @@ def test_a_log_that_raises_stops_every_device():
         jax.block_until_ready(train(place(np.ones((5, 4)), mesh_of(data=4), P(None, "data"))))
 
 
+def test_a_large_message_arrives_whole():
+    log = Log()
+    tx = gradjax.monitor(gradjax.skip_nonfinite(optax.sgd(1.0), max_consecutive_skips=1), log)
+    # Each of the eight members carries this name in its state.
+    name = "w" * 20_000 + "end"
+    grads = np.ones((8, 4), np.float32)
+    grads[7, 0] = np.nan
+    grads = place({name: grads}, mesh_of(data=4), P(None, "data"))
+    with stopped("In member 7:") as error:
+        jax.block_until_ready(jax.jit(jax.vmap(lambda x: tx.update(x, tx.init(x))))(grads))
+    assert f" {name}\n" in error.text
+
+
 def test_a_second_run_of_the_same_program_is_logged_again():
     log = Log()
     tx = gradjax.monitor(gradjax.skip_nonfinite(optax.sgd(1.0)), log, every=1)

@@ -12,7 +12,6 @@ from tests.monitoring import Log, stopped
 from tests.trainers import scenario
 from tests.trainers.scenario import DIVERGING, FEATURES, INPUTS, SAVED_STEP, STEPS, TARGETS
 
-
 # Tunix finds its mesh in a kind of scope that JAX deprecates, and calls an old name of optax.
 pytestmark = [
     pytest.mark.filterwarnings("ignore:`with mesh.` context manager"),

@@ -28,6 +28,9 @@ Receive = Callable[[Any], str | None]
 
 # These numbers go on rising when a step is traced again, as it may be in one process only.
 _MESSAGE_NUMBERS = itertools.count(1)
+# From 100 KB on, JAX has another thread copy the argument of a callback. With several CPU devices
+# all threads may be inside that callback, where they would wait for the copy for ever.
+_PIECE_BYTES = 2**16
 
 
 def mesh_of(tree: Tree) -> AbstractMesh:
@@ -59,7 +62,7 @@ def _send_for_all_members(receive: Receive, mesh: AbstractMesh, sent: tuple[Arra
     # Left to itself, `vmap` would run both sides of the branch, and call the host on every step.
     @jax.custom_batching.custom_vmap
     def send_one(sent: Tree) -> None:
-        _send_from_each_device(_Inbox(receive), mesh, sent)
+        _send_from_each_device(receive, mesh, sent)
 
     @send_one.def_vmap
     def send_many(size: int, is_batched: list[Tree], sent: Tree) -> tuple[None, None]:
@@ -93,23 +96,26 @@ class _Inbox:
         with self._lock:
             if number > self._last_heard:
                 self._last_heard = number
-                if error := self._receive(jax.tree.map(np.asarray, message)):
+                if error := self._receive(message):
                     self._errors[number] = error
         _raise_if(self._errors.get(number))
 
 
-def _send_from_each_device(inbox: _Inbox, mesh: AbstractMesh, sent: tuple[Array, Any]) -> None:
-    def call_from_this_device(message: Any) -> None:
-        jax.debug.callback(inbox.from_device, collectives.index(types.manual_axes()), message)
+def _send_from_each_device(receive: Receive, mesh: AbstractMesh, sent: tuple[Array, Any]) -> None:
+    shapes = jax.eval_shape(lambda: sent[1])
+    inbox = _Inbox(lambda pieces: receive(jax.tree.map(_joined, shapes, pieces)))
+
+    def call_from_this_device(pieces: Tree) -> None:
+        jax.debug.callback(inbox.from_device, collectives.index(types.manual_axes()), pieces)
 
     def call(message: Any) -> None:
+        pieces = jax.tree.map(_in_pieces, message)
         if not mesh.empty or jax.device_count() == 1:
-            return call_from_this_device(message)
+            return call_from_this_device(pieces)
         # JAX has no partitioned callback for a TPU.
-        others = dict.fromkeys(
-            ["cpu", "cuda", "rocm"], functools.partial(_call_without_mesh, inbox)
-        )
-        return lax.platform_dependent(message, default=call_from_this_device, **others)
+        without_mesh = functools.partial(_call_without_mesh, inbox)
+        others = dict.fromkeys(["cpu", "cuda", "rocm"], without_mesh)
+        return lax.platform_dependent(pieces, default=call_from_this_device, **others)
 
     def call_if_due(is_due: Array, message: Any) -> None:
         lax.cond(is_due.any(), call, lambda _: None, message)
@@ -137,6 +143,14 @@ def _call_without_mesh(inbox: _Inbox, message: Any) -> None:
     # That result stays on the first device until an ordinary operation reads it.
     numbered = optax.tree.where(numbered[0] > 0, numbered, optax.tree.zeros_like(numbered))
     jax.debug.callback(inbox.numbered, *numbered, partitioned=True)
+
+
+def _in_pieces(array: Array) -> list[Array]:
+    return jnp.array_split(array.ravel(), 1 + array.size * array.dtype.itemsize // _PIECE_BYTES)
+
+
+def _joined(whole: jax.ShapeDtypeStruct, pieces: list[Array]) -> np.ndarray:
+    return np.concatenate([np.asarray(piece) for piece in pieces]).reshape(whole.shape)
 
 
 def _raise_if(error: str | None) -> None:
