@@ -45,7 +45,7 @@ def monitor(
     the `logging` logger `gradjax` as a warning, at most once in `every` calls.
 
     Only counters and figures go to the host, never parameters or moments. A step that can call
-    the host is slower to start, and JAX's persistent compilation cache does not keep it.
+    the host is slower to start, and JAX 0.10 does not keep it in the persistent compilation cache.
 
     Args:
         tx: The whole optimizer, with `skip_nonfinite` outermost.
