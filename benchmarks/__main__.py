@@ -17,6 +17,7 @@ from benchmarks import (
     compiling,
     explaining,
     growth,
+    monitoring,
     operations,
     rounding,
     training_step,
@@ -32,6 +33,7 @@ PARTS = {
     "compile": compiling.report,
     "scaling": growth.report,
     "step": training_step.report,
+    "monitor": monitoring.report,
 }
 
 
