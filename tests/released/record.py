@@ -1,6 +1,6 @@
 """Records the names, metric keys and kinds of state that are new.
 
-It never changes what is recorded.
+An entry may gain keywords or keys, and never loses any.
 """
 
 import json
@@ -16,10 +16,11 @@ from tests.released import surface
 def record_entries(file_name, entries):
     path = surface.HERE / file_name
     recorded = json.loads(path.read_text()) if path.exists() else {}
-    lines = [
-        f"  {json.dumps(key)}: {json.dumps(value)}"
-        for key, value in sorted({**entries, **recorded}.items())
-    ]
+    for key, items in entries.items():
+        before = recorded.get(key, [])
+        if [item for item in items if item in before] == before:
+            recorded[key] = items
+    lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in sorted(recorded.items())]
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 

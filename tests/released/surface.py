@@ -41,6 +41,7 @@ MEMBERS = {
 KINDS = {
     **TRANSFORMS,
     "grouped_noise": functools.partial(TRANSFORMS["noise"], groups={"w": "kernels", "b": "biases"}),
+    "keyed_spikes": functools.partial(TRANSFORMS["skip_spikes"], loss_key=None),
 }
 
 
@@ -80,6 +81,8 @@ def api():
     found["gradjax.nnx.value_and_grad()"] = signature(gradjax.nnx.value_and_grad(print))
     found["gradjax.example_norms()"] = signature(gradjax.example_norms(print))
     found["gradjax.nnx.example_norms()"] = signature(gradjax.nnx.example_norms(print))
+    found["gradjax.term_norms()"] = signature(gradjax.term_norms(print))
+    found["gradjax.nnx.term_norms()"] = signature(gradjax.nnx.term_norms(print))
     return found
 
 
