@@ -307,3 +307,21 @@ def test_the_guard_warns_of_weights_that_would_stall_or_be_rounded_twice(tx, com
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_master_weights_takes_large_leaves_in_turn_and_loses_no_bit(dtype):
+    rng = np.random.default_rng(0)
+    params = [jnp.asarray(rng.normal(size=(128, 256)), dtype) for _ in range(8)]
+    grads = [np.float32(rng.normal(size=(128, 256))) for _ in params]
+    expected = [np.float32(w) - np.float32(2**-12) * g for w, g in zip(params, grads, strict=True)]
+    tx = gradjax.master_weights(optax.sgd(2**-12))
+    state = gradjax.TrainState.create(apply_fn=None, params=params, tx=tx)
+    step = jax.jit(lambda state, grads: state.apply_gradients(grads=grads), donate_argnums=0)
+    compiled = step.lower(state, grads).compile()
+    # Rounding to float16 has quotients of its own, which XLA stores too.
+    if dtype == jnp.bfloat16:
+        assert compiled.memory_analysis().temp_size_in_bytes < 0.4 * 8 * grads[0].nbytes
+
+    wide = gradjax.TrainState.create(apply_fn=None, params=grads, tx=optax.sgd(2**-12))
+    identical(gradjax.adopt(wide, compiled(state, grads))[0].params, expected)

@@ -65,10 +65,13 @@ class Turns:
     def _after_the_last(self, leaf: Array) -> Array:
         if self._last_result is None or varying(self._last_result) != varying(leaf):
             return leaf
-        value = jnp.real(self._last_result.ravel()[0])
-        # XLA does not see that this is never true. The barrier keeps it out of the stack's kernel.
-        never = (value < 0) & (value > 0)
-        return lax.optimization_barrier(jnp.where(never, jnp.zeros_like(leaf), leaf))
+        return jnp.where(false_after(self._last_result), jnp.zeros_like(leaf), leaf)
+
+
+def false_after(array: Array) -> Array:
+    """`False`, in a form that XLA can work out only once it has the array."""
+    value = jnp.real(array.ravel()[0]).astype(jnp.float32)
+    return (value < 0) & (value > 0)
 
 
 def map_alike(

@@ -1,10 +1,15 @@
 """Float32 training of 16-bit parameters, by keeping what their rounding has cut off."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import optax
+from jax import Array
 
+from gradjax.core.norms.grouping import SMALL_LEAF, by_platform, false_after
 from gradjax.core.numerics import widen
 from gradjax.core.registry import declare
 from gradjax.core.sharding import types
@@ -96,7 +101,44 @@ class _MasterWeights(Rounding):
         self, exact: Leaves, params: Tree, state: MasterWeightsState
     ) -> tuple[Leaves, MasterWeightsState]:
         narrow = narrow_leaves(params)
-        pairs = {path: formats.split(x, narrow[path].dtype) for path, x in exact.items()}
+        old = dict(named_leaves(state.remainders))
+        dtypes = tuple(narrow[path].dtype for path in exact)
+        split = _split_all(list(exact.values()), [old[path] for path in exact], dtypes)
+        pairs = dict(zip(exact, split, strict=True))
         remainders = with_leaves(state.remainders, {path: pair[1] for path, pair in pairs.items()})
         weights = {path: pair[0] for path, pair in pairs.items()}
         return weights, state._replace(remainders=remainders)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _split_all(
+    leaves: list[Array], old_remainders: list[Array], dtypes: tuple[Any, ...]
+) -> list[tuple[Array, Array]]:
+    """`formats.split` of each leaf."""
+    return by_platform(
+        leaves,
+        gpu=lambda leaves: list(map(formats.split, leaves, dtypes)),
+        default=lambda leaves: _split_in_turn(leaves, old_remainders, dtypes),
+    )
+
+
+def _split_in_turn(
+    leaves: list[Array], old_remainders: list[Array], dtypes: tuple[Any, ...]
+) -> list[tuple[Array, Array]]:
+    """The same for a CPU, on one large leaf after the other, so that they share a buffer.
+
+    XLA writes a weight and its remainder in separate loops, and each needs both old ones, so it
+    would copy them all. It does store a quotient, and a division by 1 thus makes it keep the new
+    float32 value in their place. That 1 is known only once the leaf before has been written.
+    """
+    pairs = []
+    last: Any = None
+    for leaf, old, dtype in zip(leaves, old_remainders, dtypes, strict=True):
+        takes_a_turn = leaf.size > SMALL_LEAF and types.is_whole(leaf) and types.is_whole(old)
+        if takes_a_turn:
+            is_next = last is not None and types.varying(last) == types.varying(leaf)
+            leaf = leaf / jnp.where(false_after(last if is_next else old), leaf, 1)
+        pairs.append(formats.split(leaf, dtype))
+        if takes_a_turn:
+            last = pairs[-1][1]
+    return pairs
