@@ -13,6 +13,7 @@ import optax
 from jax.sharding import PartitionSpec as P
 
 import gradjax
+from tests.distributed.joining import join_the_other_process
 from tests.helpers import mesh_of
 from tests.monitoring import stopped
 
@@ -108,15 +109,6 @@ def _on_a_mesh(mode, step, state):
 
 if __name__ == "__main__":
     port, index = sys.argv[1:]
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", 2)
-    address = f"127.0.0.1:{port}"
-    jax.distributed.initialize(
-        address,
-        2,
-        int(index),
-        coordinator_bind_address=address,
-        cluster_detection_method="deactivate",
-    )
+    join_the_other_process(port, index)
     for mode in MODES:
         print("RESULT", json.dumps(run(mode)), flush=True)

@@ -4,23 +4,13 @@ import pickle
 import sys
 from pathlib import Path
 
-import jax
-
 from tests.distributed import model
+from tests.distributed.joining import join_the_other_process
 
 MODES = ["shard_map", "shard_map-fsdp", "unchecked-fsdp", "auto", "explicit-fsdp", "pmap"]
 
 if __name__ == "__main__":
     port, index, folder = sys.argv[1:]
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", 2)
-    address = f"127.0.0.1:{port}"
-    jax.distributed.initialize(
-        address,
-        2,
-        int(index),
-        coordinator_bind_address=address,
-        cluster_detection_method="deactivate",
-    )
+    join_the_other_process(port, index)
     results = {mode: model.Run(mode).train() for mode in MODES}
     Path(folder, f"{index}.pickle").write_bytes(pickle.dumps(results))
