@@ -113,6 +113,10 @@ def start(
         gpt2.load_weights(run.model, weights)
     except ValueError as error:
         sys.exit(f"error: {args.model} does not fit its own config.json: {error}")
+    if args.weights == "master" and not args.lora:
+        # The cast to bf16 has cut off the published weights' low bits. They become the remainders.
+        exact = start(argparse.Namespace(**vars(args) | {"weights": "fp32"}), config, weights, mesh)
+        nnx.update(run, gradjax.adopt(nnx.state(run), nnx.state(exact))[0])
     return run
 
 

@@ -4,7 +4,9 @@ import json
 import shutil
 
 import huggingface_hub.errors
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import tokenizers
 from flax import nnx
@@ -12,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 import finetune_gpt2
 import gpt2
-from tests.helpers import close, f64, random_tree
+from tests.helpers import close, f64, identical, mesh_of, random_tree
 from tests.processes import start
 
 WIDTH = 16
@@ -175,3 +177,15 @@ def test_an_error_of_the_download_layer_gets_one_line(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     with pytest.raises(SystemExit, match=r"^error: .*XetDownloadError.*$"):
         finetune_gpt2.model_folder("no/folder")
+
+
+def test_master_weights_start_from_every_bit_of_the_published_weights(folder, tmp_path):
+    config, published, _ = finetune_gpt2.read_model(folder)
+    args = finetune_gpt2.parse(flags(folder, tmp_path, "--weights", "master"))
+    run = finetune_gpt2.start(args, config, published, mesh_of(data=2))
+    state = run.optimizer.opt_state
+    remainder = optax.tree.get(nnx.as_pure(state), "remainders")["wte"]["embedding"]
+    weight = np.asarray(run.model.wte.embedding[...])
+    assert weight.dtype == jnp.bfloat16
+    bits = weight.astype(np.float32).view(np.int32) + np.asarray(remainder)
+    identical(bits.view(np.float32), published["transformer.wte.weight"])
