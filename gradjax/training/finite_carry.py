@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from gradjax.core.numerics import float32
-from gradjax.core.sharding import collectives
+from gradjax.core.sharding import collectives, types
 from gradjax.core.sharding.types import Axes
 from gradjax.core.trees import Path, Tree, is_inexact, map_named, named_leaves
 
@@ -30,7 +30,7 @@ def keep_finite(new: Tree, old: Tree, peers: Axes) -> Tree:
             flags[path[:-1]].append((jnp.isfinite(before) & ~jnp.isfinite(after)).any())
     if not flags:
         return new
-    local = jnp.stack([jnp.stack(own).any() for own in flags.values()])
+    local = types.stack([types.stack(own).any() for own in flags.values()])
     is_spoiled = dict(zip(flags, collectives.worst(float32(local), peers) > 0, strict=True))
 
     def choose(path: Path, after: Any, before: Any) -> Any:

@@ -143,7 +143,7 @@ def _clip(
 
     def clip_alike(group: list[tuple[Array, Array]]) -> list[Array]:
         grads, weights = zip(*group, strict=True)
-        stacks = [jnp.stack(grads), jnp.stack(weights)]
+        stacks = [types.stack(grads), types.stack(weights)]
         local = unit_norms(stacks, tuple(dimension + 1 for dimension in within))
         grad_norm, weight_norm = (combine([norm], axes=axes) for norm in local)
         ratio = jnp.asarray(clipping, weight_norm.dtype)

@@ -3,6 +3,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -194,6 +195,44 @@ def test_replicas_on_an_explicit_mesh_with_unplaced_state(microbatches):
     batch = place(x, mesh_of(True, data=4), P("data"))
     _, grads, stats = jax.jit(grad_fn)(jnp.ones(3), batch, state=None, carry=jnp.zeros(3))
     close((grads, stats.carry), (f64(x).mean(0) + 1, microbatches * f64(x).mean(0)))
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_replicas_on_an_explicit_mesh_with_an_unused_parameter(microbatches):
+    x = random_tree(0, (8, 3))
+    grad_fn = gradjax.value_and_grad(
+        lambda params, x: params["used"] @ x.mean(0), replicas=4, microbatches=microbatches
+    )
+    params = {"used": jnp.ones(3), "unused": jnp.ones(3)}
+    batch = place(x, mesh_of(True, data=4), P("data"))
+    _, grads, _ = jax.jit(grad_fn)(params, batch, state=None)
+    close(grads, {"used": f64(x).mean(0), "unused": np.zeros(3)})
+
+
+def test_a_vmap_over_an_explicit_axis_may_map_only_some_leaves():
+    x = random_tree(0, (4, 3))
+    mesh = mesh_of(True, data=4)
+    shared = place(jnp.full(3, 2.0), mesh, P())
+
+    def norms(x):
+        tree = {"mapped": x, "shared": shared}
+        return gradjax.leaf_norms(tree), gradjax.global_norm(tree, ord=1)
+
+    with jax.set_mesh(mesh):
+        by_leaf, total = jax.jit(jax.vmap(norms))(place(x, mesh, P("data")))
+    close(by_leaf, {"mapped": np.linalg.norm(f64(x), axis=1), "shared": np.full(4, 12**0.5)})
+    close(total, abs(f64(x)).sum(1) + 6)
+
+
+def test_the_guard_of_an_ensemble_on_an_explicit_axis():
+    x = random_tree(0, {"a": (4, 3), "b": (4, 3)})
+    x["a"][1, 0] = np.nan
+    tx = gradjax.skip_nonfinite(optax.sgd(0.5))
+    with jax.set_mesh(mesh_of(True, data=4)):
+        grads, state = jax.device_put((x, jax.vmap(tx.init)(x)), P("data"))
+        updates, _ = jax.jit(jax.vmap(tx.update))(grads, state)
+    is_finite = (np.arange(4) != 1)[:, None]
+    close(updates, jax.tree.map(lambda leaf: np.where(is_finite, -0.5 * f64(leaf), 0), x))
 
 
 @pytest.mark.parametrize("mode", MAPS[1:])

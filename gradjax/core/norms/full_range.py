@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from gradjax.core.norms import squares
 from gradjax.core.norms.grouping import by_platform
@@ -72,7 +72,7 @@ def _norms_jvp(depths: Depths, roles: Roles, primals: Any, tangents: Any) -> tup
 def branching_root(plain: Array, rescaled_sums: Callable[[Array], Array]) -> Array:
     """Reads the leaves a second time only if some squares overflowed or underflowed."""
     scale = _scale_for(plain)
-    sums = lax.cond(jnp.all(scale == 1), lambda: plain, lambda: rescaled_sums(scale))
+    sums = types.cond(jnp.all(scale == 1), lambda: plain, lambda: rescaled_sums(scale))
     return jnp.sqrt(sums) / scale
 
 
@@ -106,7 +106,7 @@ def branching_unit_norms(leaves: Sequence[Array], dimensions: Dimensions) -> lis
             for sums, leaf, scale in zip(plain, leaves, scales, strict=True)
         ]
 
-    return lax.cond(overflowed, in_range, lambda: [root(sums) for sums in plain])
+    return types.cond(overflowed, in_range, lambda: [root(sums) for sums in plain])
 
 
 def one_pass_unit_norms(leaves: Sequence[Array], dimensions: Dimensions) -> list[Array]:

@@ -70,8 +70,8 @@ class Turns:
 
 def false_after(array: Array) -> Array:
     """`False`, in a form that XLA can work out only once it has the array."""
-    value = jnp.real(array.ravel()[0]).astype(jnp.float32)
-    return (value < 0) & (value > 0)
+    first = jnp.real(array.ravel()[:1]).astype(jnp.float32)
+    return jnp.any((first < 0) & (first > 0))
 
 
 def map_alike(

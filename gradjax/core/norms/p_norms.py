@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from gradjax.core import checks
 from gradjax.core.numerics import float32, root
-from gradjax.core.sharding import collectives
+from gradjax.core.sharding import collectives, types
 from gradjax.core.sharding.types import Axes
 from gradjax.core.trees import Scalar, Tree
 
@@ -29,7 +29,7 @@ def combine(norms: Sequence[Array], order: Scalar = 2, axes: Axes = ()) -> Array
         return jnp.zeros((), jnp.float32)
     if len(norms) == 1 and not axes:
         return norms[0]
-    return p_norm(jnp.stack(norms), order, (0,), axes)
+    return p_norm(types.stack(norms), order, (0,), axes)
 
 
 def p_norm(values: Array, order: Scalar, dimensions: tuple[int, ...], axes: Axes = ()) -> Array:

@@ -137,7 +137,7 @@ def _total(
             large.append(merged)
     # Without the abs, XLA would split the sum of a concatenation into one for each piece.
     joined = [jnp.abs(jnp.concatenate(chunk)) for chunk in chunks(small)]
-    return jnp.sum(jnp.stack([jnp.sum(part) for part in large + joined]))
+    return jnp.sum(types.stack([jnp.sum(part) for part in large + joined]))
 
 
 @functools.partial(jax.jit, static_argnames="constant")
@@ -195,7 +195,7 @@ def _sums_of_group(leaves: list[Array], depth: int, scale: Scalar | None) -> Arr
     if len(leaves) == 1:
         values = apart(leaves[0])
     else:
-        values = jnp.stack(leaves)
+        values = types.stack(leaves)
         depth += 1
     within_row = tuple(range(depth, values.ndim))
     if isinstance(scale, Array):

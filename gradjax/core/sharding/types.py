@@ -1,7 +1,7 @@
 """What JAX's types and meshes say about where an array lies, and how to change that."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -162,6 +162,28 @@ def on_mesh(tree: Tree) -> Tree:
         return array if is_placed else jax.sharding.reshard(array, PartitionSpec())
 
     return jax.tree.map(tie, tree) if has_explicit_axes() else tree
+
+
+def cond(condition: Array, taken: Callable[[], Tree], otherwise: Callable[[], Tree]) -> Tree:
+    """`lax.cond`, which a `vmap` over an Explicit axis can batch only if all it reads is placed."""
+
+    def with_placed_inputs(function: Callable[[], Tree]) -> Callable[[], Tree]:
+        traced, shapes = jax.make_jaxpr(function, return_shape=True)()
+        inputs = on_mesh(traced.consts)
+        structure = jax.tree.structure(shapes)
+        return lambda: jax.tree.unflatten(structure, jax.core.eval_jaxpr(traced.jaxpr, inputs))
+
+    if not has_explicit_axes(condition):
+        return lax.cond(condition, taken, otherwise)
+    with explicit_mesh_in_scope(condition):
+        return lax.cond(condition, with_placed_inputs(taken), with_placed_inputs(otherwise))
+
+
+def stack(arrays: Sequence[Array]) -> Array:
+    """`jnp.stack`, which fails if a `vmap` over an Explicit axis maps only some of the arrays."""
+    if has_explicit_axes(*arrays):
+        return jnp.concatenate([array[None] for array in arrays])
+    return jnp.stack(arrays)
 
 
 def for_arithmetic(array: Array) -> Array:

@@ -138,7 +138,7 @@ def _stacked(figures: dict[str, Array]) -> dict[tuple[str, ...], Array]:
     keys_by_dtype = defaultdict(list)
     for key, figure in figures.items():
         keys_by_dtype[figure.dtype].append(key)
-    return {tuple(keys): jnp.stack([figures[k] for k in keys]) for keys in keys_by_dtype.values()}
+    return {tuple(keys): types.stack([figures[k] for k in keys]) for keys in keys_by_dtype.values()}
 
 
 def _counters(state: Tree) -> Tree:

@@ -99,9 +99,7 @@ class _TrackLayers(Wrapper):
         update_norms = self._update_norms(call, is_due, state, measured, grouping)
         if call.is_conditional:
             # The step overwrites the parameters and moments, so it has to wait for those norms.
-            call = call.replace(
-                proceeds=waiting_for(update_norms + abs(param_norms), call.proceeds)
-            )
+            call = call.replace(proceeds=waiting_for(update_norms + param_norms, call.proceeds))
         output, inner_state = self.pass_on(call, state.inner_state, measured)
 
         peers = context.layout_for(self.layout).peers(call.grads)

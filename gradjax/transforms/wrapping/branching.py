@@ -5,9 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from gradjax.core import checks
+from gradjax.core.norms.grouping import false_after
 from gradjax.core.sharding import types
 from gradjax.core.trees import Path, Tree, is_inexact, map_named, name_of, named_leaves
 
@@ -27,7 +28,7 @@ def branch(condition: Any, taken: Callable[[], Tree], otherwise: Callable[[Shape
         result = otherwise(lambda: shapes)
         return jax.tree.map(lambda x, shape: types.vary(x, types.varying(shape)), result, shapes)
 
-    return lax.cond(condition, traced, typed_otherwise)
+    return types.cond(condition, traced, typed_otherwise)
 
 
 def zeros(shapes: Shapes) -> Tree:
@@ -35,13 +36,13 @@ def zeros(shapes: Shapes) -> Tree:
     return jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes())
 
 
-def waiting_for(sums_of_squares: Array, condition: Array) -> Array:
-    """The same condition, in a form that XLA can work out only once it has those sums.
+def waiting_for(result: Array, condition: Array) -> Array:
+    """The same condition, in a form that XLA can work out only once it has that result.
 
     A branch that overwrites a leaf must be known to come after every branch that reads it, or XLA
     copies the leaf. It forgets an `optimization_barrier` before it decides that.
     """
-    return condition & ~jnp.any(sums_of_squares < 0)
+    return condition & ~false_after(result)
 
 
 def conform(new: Tree, old: Tree, subject: str) -> Tree:
