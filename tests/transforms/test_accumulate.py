@@ -281,6 +281,19 @@ def test_a_dropped_batch_does_not_advance_the_schedule_of_every():
     close(jax.lax.scan(call, tx.init(0.0), jnp.array([1.0, 1.1, 99, 1]))[1], [1, 1, 1, 2])
 
 
+def test_the_batch_size_is_that_of_the_last_batch_that_was_not_dropped():
+    tx = gradjax.accumulate(gradjax.skip_spikes(optax.sgd(1.0), window=4), 1)
+    grad_fn = gradjax.value_and_grad(lambda w, pair: w * pair[0], weight_fn=lambda pair: pair[1])
+
+    def call(state, pair):
+        _, grads, stats = grad_fn(0.0, pair, state=None)
+        state = tx.update(grads, state, stats=stats)[1]
+        return state, gradjax.metrics(state)["batch_size"]
+
+    grads_and_weights = jnp.array([[1.0, 2], [1.1, 3], [99, 5], [1, 7]])
+    close(jax.lax.scan(call, tx.init(0.0), grads_and_weights)[1], [2, 3, 3, 7])
+
+
 def test_the_call_that_added_the_most_goes_by_weight_times_norm():
     tx = gradjax.accumulate(gradjax.track_layers(gradjax.skip_spikes(optax.sgd(1.0), window=4)), 3)
     grad_fn = gradjax.value_and_grad(lambda w, pair: w * pair[0], weight_fn=lambda pair: pair[1])

@@ -314,6 +314,15 @@ def test_only_its_history_counts_a_leaf_as_clipped():
     assert gradjax.metrics(tx.update({"a": 0.1, "b": 40.0}, state)[1])["clipped_leaves"] == 1
 
 
+def test_a_batch_that_is_not_finite_enters_no_usual_norm():
+    tx = gradjax.track_layers(optax.sgd(1.0))
+    grads = {"a": np.float32([2, np.inf, 2]), "b": np.float32([3, 900, 3])}
+    state, _ = jax.lax.scan(
+        lambda state, grad: tx.update(grad, state)[::-1], tx.init(dict.fromkeys(grads, 0.0)), grads
+    )
+    close(state.layers.layer_usual_norms, [2, 3])
+
+
 def test_neither_zeros_nor_spikes_enter_a_groups_usual_norm():
     tx = gradjax.track_layers(gradjax.skip_spikes(optax.sgd(1.0), window=4, robust=True))
     grads = {"steady": np.float32([10, 10, 10, 10, 10]), "rare": np.float32([2, 0, 50, 2, 80])}
