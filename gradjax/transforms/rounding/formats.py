@@ -29,15 +29,13 @@ def at_random(x: Array, dtype: Any, noise: Array) -> Array:
     """
     largest = float(jnp.finfo(dtype).max)
     if dtype == jnp.bfloat16:
-        rounded = _upper_half(_bits(x) + (noise >> _HALF))
-        is_in_range = jnp.isfinite(x)
-    else:
-        gap = _float16_gap(x)
-        below = jnp.floor(x / gap)
-        chance = (noise >> 8).astype(jnp.float32) * 2.0**-24
-        rounded = jnp.where(chance < x / gap - below, below + 1, below) * gap
-        is_in_range = abs(x) < 2.0**16
-    return jnp.where(is_in_range, jnp.clip(rounded, -largest, largest), x)
+        # With noise, the bits of a NaN or of the largest values would carry over into others.
+        return _upper_half(_bits(x) + jnp.where(abs(x) < largest, noise >> _HALF, 0))
+    gap = _float16_gap(x)
+    below = jnp.floor(x / gap)
+    chance = (noise >> 8).astype(jnp.float32) * 2.0**-24
+    rounded = jnp.where(chance < x / gap - below, below + 1, below) * gap
+    return jnp.where(abs(x) < 2.0**16, jnp.clip(rounded, -largest, largest), x)
 
 
 def remainder_dtype(dtype: Any) -> Any:
