@@ -168,7 +168,7 @@ def test_a_batch_that_is_dropped_between_two_accumulations_is_never_assigned():
 def test_a_call_of_weight_zero_brings_no_state_to_its_batch():
     state = start({"params": 0.0, FP8: 9.0}, gradjax.accumulate(optax.sgd(1.0), 2))
     grad_fn = gradjax.value_and_grad(jnp.multiply, weight_fn=lambda weight: weight)
-    for weight, value in [(0.0, 9.0), (1.0, 2.0), (1.0, 1.0)]:
+    for weight, value in [(0.0, 9.0), (1.0, 2.0), (0.0, 9.0), (1.0, 1.0)]:
         stats = grad_fn(0.0, weight, state=None)[2]
         state = state.apply_gradients(grads={"params": 1.0, FP8: value}, stats=stats)
     assert state.params[FP8] == 2
