@@ -108,9 +108,16 @@ def _cases(task: Task, brief: bool) -> list[tuple[str, tuple]]:
         _, grads, stats = grad_fn(state.params, batch, state=state)
         return state.apply_gradients(grads=grads, stats=stats)
 
-    def call(state: gradjax.TrainState, batch: Any) -> gradjax.TrainState:
+    def next_microbatch(state: Any, batch: Any) -> Any:
         place = state.step % task.microbatches
-        part = jax.tree.map(lambda x: x.reshape(task.microbatches, -1, *x.shape[1:])[place], batch)
+        return jax.tree.map(lambda x: x.reshape(task.microbatches, -1, *x.shape[1:])[place], batch)
+
+    def bare_call(state: Any, batch: Any) -> Any:
+        grads = jax.grad(task.loss_fn)(state.params, next_microbatch(state, batch))
+        return state.apply_gradients(grads=grads)
+
+    def call(state: gradjax.TrainState, batch: Any) -> gradjax.TrainState:
+        part = next_microbatch(state, batch)
         _, grads, stats = gradjax.value_and_grad(task.loss_fn)(state.params, part, state=state)
         return state.apply_gradients(grads=grads, stats=stats)
 
@@ -129,8 +136,10 @@ def _cases(task: Task, brief: bool) -> list[tuple[str, tuple]]:
     # adaptive_batch has a tracker of its own.
     watched = gradjax.track_layers(gradjax.skip_spikes(CHAIN, threshold=1e9))
     adaptive = gradjax.adaptive_batch(watched, min_every=every, max_every=every)
+    multi_steps = flax_state(task.params, optax.MultiSteps(ADAMW, every))
     cases = [
         ("bare", (bare_step, flax_state(task.params, ADAMW))),
+        ("bare, with a call of MultiSteps for each microbatch", (bare_call, multi_steps, every)),
         ("loss scale, guard and clip", ours(CHAIN)),
         ("and skip_spikes and the noise scale", ours(tracked)),
         ("and track_layers", ours(layers)),
