@@ -1,4 +1,4 @@
-"""The whole picture on an accelerator in eight minutes: operations, a whole step, and tests.
+"""The whole picture on an accelerator in eight minutes: operations, wrappers, a step, and tests.
 
 Each stage runs in a process of its own and prints its results as they come. One that runs out of
 time is stopped, and leaves what it has printed. Time that a stage saves goes to the next.
@@ -21,6 +21,9 @@ TESTS = [
     "tests/training/test_train_state.py",
     "tests/training/test_fp8.py",
     "tests/transforms/test_layers.py",
+    "tests/transforms/test_rounding.py",
+    "tests/reporting/test_monitor.py",
+    "tests/numerics/test_causes.py",
 ]
 
 
@@ -36,10 +39,13 @@ def stages(quick: bool) -> list[Stage]:
     benchmark = ["-m", "benchmarks", "--rounds", "5", *["--quick"] * quick, "--parts"]
     operations = ["operations", "--trees", "gpt2-small", "--dtypes", "float32"]
     step = ["step", "--models", "gpt2-small", "--brief"]
-    tests = ["-m", "pytest", "-q", "-n", "0" if quick else "4", *TESTS[: 1 if quick else None]]
+    workers = ["-n", "0" if quick else "8", "--dist", "worksteal"]
+    tests = ["-m", "pytest", "-q", *workers, *TESTS[: 1 if quick else None]]
     return [
-        Stage("operations", [*benchmark, *operations], 170),
-        Stage("whole step", [*benchmark, *step], 340),
+        Stage("operations", [*benchmark, *operations], 150),
+        Stage("16-bit parameters", [*benchmark, "rounding", "--trees", "gpt2-small"], 220),
+        Stage("whole step", [*benchmark, *step], 350),
+        Stage("monitor", [*benchmark, "monitor", "--models", "demo"], 400),
         Stage("tests", tests, 475),
     ]
 
