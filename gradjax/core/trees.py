@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import jax
@@ -23,6 +23,8 @@ IsLeaf: TypeAlias = Callable[[Any], bool] | None
 # Flax's fp8 layers keep their scales in this collection, and return new ones as its "gradients".
 # In NNX, the type of their variables has this name.
 FP8_COLLECTION = "_overwrite_with_gradient"
+
+_MOST_NAMES = 6
 
 
 def is_inexact(leaf: Any) -> bool:
@@ -60,6 +62,13 @@ def shared_depth(first: Path, second: Path) -> int:
 def name_of(path: Path) -> str:
     """The path as messages and tables show it."""
     return "/".join(path) or "<root>"
+
+
+def some_of(names: Iterable[str]) -> str:
+    """The first few names, and the number of the others."""
+    listed = list(names)
+    more = f" and {len(listed) - _MOST_NAMES} more" if len(listed) > _MOST_NAMES else ""
+    return ", ".join(listed[:_MOST_NAMES]) + more
 
 
 def named_leaves(tree: Tree, is_leaf: IsLeaf = is_none) -> list[tuple[Path, Any]]:

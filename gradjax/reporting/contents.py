@@ -5,7 +5,6 @@ import enum
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -16,10 +15,17 @@ from gradjax.core.optax_states import TRAIN_STATE
 from gradjax.core.registry import Rank, is_from_optax
 from gradjax.core.sharding import types
 from gradjax.core.states import Node, arrays_in, walk
-from gradjax.core.trees import FP8_COLLECTION, Path, Tree, decode_names, is_inexact, name_of
+from gradjax.core.trees import (
+    FP8_COLLECTION,
+    Path,
+    Tree,
+    decode_names,
+    is_inexact,
+    name_of,
+    some_of,
+)
 from gradjax.transforms.rounding.unprotected import ADVICE, endings, moments_in, unprotected
 
-_MOST_NAMES = 6
 _FP8_NAME = re.compile(r"(input|kernel|output_grad)_(scale|amax_history)$")
 # Until then, a weight that starts at zero can keep the gradient from the layers before it.
 _FEWEST_STEPS = 5
@@ -155,12 +161,12 @@ class Contents:
         parameters = {own.path: own.array for own in self.held if own.role is Role.PARAMETER}
         narrow = unprotected(self.nodes, parameters) if self.nodes else []
         if narrow:
-            names = _listed(name_of(path[len(self.home) :]) for path in narrow)
+            names = some_of(name_of(path[len(self.home) :]) for path in narrow)
             dtype = parameters[narrow[0]].dtype
             texts.append(f"These {dtype} parameters round their updates away: {names}.\n{ADVICE}")
         if groups := self._without_gradient():
             texts.append(
-                f"These groups have never had a gradient: {_listed(groups)}.\nLook for a "
+                f"These groups have never had a gradient: {some_of(groups)}.\nLook for a "
                 "stop_gradient, an output that the loss does not use, or units that are dead. If "
                 "they are meant to be frozen, leave them out of the parameters."
             )
@@ -168,7 +174,7 @@ class Contents:
 
     def _spoiled(self, role: Role, least: Content) -> str:
         held = [own for own in self.held if own.role is role and self._content(own) >= least]
-        return _listed(name_of(own.path[len(self.home) :]) for own in held)
+        return some_of(name_of(own.path[len(self.home) :]) for own in held)
 
     def _content(self, held: Held) -> int:
         return held.content(self.members, self.member)
@@ -193,12 +199,6 @@ class Contents:
                 if not has_partition and group.rstrip("/0123456789") not in groups:
                     groups.append(group)
         return list(dict.fromkeys(groups))
-
-
-def _listed(names: Iterable[str]) -> str:
-    listed = list(names)
-    more = f" and {len(listed) - _MOST_NAMES} more" if len(listed) > _MOST_NAMES else ""
-    return ", ".join(listed[:_MOST_NAMES]) + more
 
 
 def _content_of(array: Any, depth: int) -> np.ndarray:

@@ -1,25 +1,26 @@
-"""`adopt`: the checks of its arguments, and its steps in their order."""
+"""`adopt`: the checks of its arguments, and its steps in their order.
+
+Both states are cut into parts, one for each transform. The steps then fill a `Plan`, which says
+where each new array comes from. Only a plan that loses nothing unasked is carried out.
+"""
 
 import dataclasses
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import optax
 from jax import Array
 
 from gradjax.core import checks
-from gradjax.core.sharding.types import is_readable
 from gradjax.core.states import with_arrays
-from gradjax.core.trees import Path, Tree, name_of
-from gradjax.training.adoption import arrays, batches, carrying, cautions, dependents, remainders
-from gradjax.training.adoption.conversion import Conversion, Unconverted
-from gradjax.training.adoption.counts import continued_counts
-from gradjax.training.adoption.losses import Losses
+from gradjax.core.trees import Tree
+from gradjax.training.adoption import arrays, batches, carrying, counts, dropping, weights
+from gradjax.training.adoption.conversion import Conversion
 from gradjax.training.adoption.matching import match
-from gradjax.training.adoption.parts import Leaf, Part, leaves_of, parts_of_both
-from gradjax.training.adoption.report import AdoptionReport, Entry, Notes
+from gradjax.training.adoption.parts import Part, leaves_of, parts_of
+from gradjax.training.adoption.plan import Plan
+from gradjax.training.adoption.report import AdoptionReport, report_of
 
 
 def adopt(
@@ -92,61 +93,38 @@ def adopt(
     """
     checks.on_host("adopt", (fresh, saved), "Call it outside jit.")
     _check_is_fresh(fresh, saved)
-    fresh_parts, saved_parts = parts_of_both(fresh, saved)
+    fresh_parts = parts_of(fresh)
+    saved_parts = parts_of(saved, like=fresh_parts)
     _check_is_state(saved_parts)
-    losses = Losses(allow_dropped, saved_parts)
-    notes = Notes()
-    if convert is None:
-        conversion = Unconverted(fresh_parts, saved_parts)
-    else:
-        conversion = Conversion(convert, fresh_parts, saved_parts, losses, notes)
+    plan = Plan(fresh_parts, saved_parts, dropping.given_up(allow_dropped, saved_parts))
 
-    sources, counts = _sources_and_counts(conversion, losses, notes)
-    rescaled = dependents.rescaled_fp8_state(fresh_parts, saved_parts, sources)
-    broken = batches.broken(fresh_parts, saved_parts, sources, rescaled)
-    sources = {path: leaf for path, leaf in (sources | rescaled).items() if path not in broken}
-    values = {path: x for path, x in conversion.filled.items() if path not in broken}
-    values |= {path: leaf.value for path, leaf in sources.items()} | counts
-    values |= dict(dependents.started_copies(fresh_parts, values))
-    exact = dict(remainders.converted(fresh_parts, conversion.saved, sources))
-    sources |= exact
-    values |= {path: leaf.value for path, leaf in exact.items()}
+    weights.join_remainders(plan, converts=convert is not None)
+    conversion = None if convert is None else Conversion(convert, plan)
+    if conversion:
+        conversion.prepare()
+    for run in plan.runs():
+        _continue_run(run, conversion)
+    weights.start_copies(plan)
+    weights.split_remainders(plan)
 
-    used = {path for leaf in sources.values() for path in leaf.sources}
-    losses.check(used, fresh_parts, saved_parts, saved)
-    batches.add_notes(saved_parts, used, notes)
+    dropping.check(plan, saved_parts, saved, allows_all=allow_dropped is True)
     ours = {leaf.path: leaf.value for _, _, leaf in leaves_of(fresh_parts)}
-    _check_can_start({path: array for path, array in ours.items() if path not in values})
-    report = AdoptionReport(
-        [name_of(path) for path in ours if path in sources],
-        [Entry.of(part, own) for part, own, x in leaves_of(fresh_parts) if x.path not in sources],
-        [Entry.of(part, own) for part, own, x in leaves_of(saved_parts) if x.path not in used],
-        tuple(notes),
-    )
-    for text in filter(notes.get, notes):
+    state = with_arrays(fresh, arrays.placed(plan.values, ours))
+    for text in dict.fromkeys(plan.warnings):
         warnings.warn(text, stacklevel=2)
-    return with_arrays(fresh, arrays.placed(values, ours)), report
+    return state, report_of(plan, saved_parts)
 
 
-def _sources_and_counts(
-    conversion: Unconverted, losses: Losses, notes: Notes
-) -> tuple[dict[Path, Leaf], dict[Path, Any]]:
-    """By their fresh paths, the saved arrays that carry over and the counts that are worked out."""
-    fresh, saved = conversion.fresh, conversion.saved
-    matched = match(fresh, batches.translated(saved, fresh), conversion.origins, losses)
-    sources = dict(conversion.weights)
-    counts: dict[Path, Any] = {}
-    for part in fresh:
-        source = matched.get(part)
-        if source is not None:
-            source = remainders.of_same_format(part, source, conversion.origins)
-            offered = batches.with_spread(part, conversion.applied(part, source), conversion)
-            taken = carrying.carried(part, offered, conversion.has_same_leaves, losses)
-            cautions.add_notes(part, source, taken, conversion, notes)
-            sources |= {part.leaves[path].path: leaf for path, leaf in taken.items()}
-        continued = continued_counts(part, source, fresh, saved, notes)
-        counts |= {part.leaves[path].path: count for path, count in continued.items()}
-    return sources, counts
+def _continue_run(run: Plan, conversion: Conversion | None) -> None:
+    sources = match(run, batches.translated(run))
+    if conversion:
+        sources = {part: conversion.applied(part, source) for part, source in sources.items()}
+    for part in run.fresh:
+        if part in sources:
+            carrying.carry(run, part, sources[part])
+        counts.work_out(run, part, sources.get(part))
+    weights.rescale_fp8_state(run)
+    batches.carry(run, sources)
 
 
 def _check_is_fresh(fresh: Tree, saved: Tree) -> None:
@@ -177,12 +155,3 @@ def _check_is_state(parts: list[Part]) -> None:
             f"saved must hold arrays, but has a {type(odd[0]).__name__}. Pass a state, or what "
             "Orbax or flax.serialization.msgpack_restore returns."
         )
-
-
-def _check_can_start(started: dict[Path, Any]) -> None:
-    for path, array in started.items():
-        if not is_readable(array):
-            raise ValueError(
-                f"'{name_of(path)}' has to start afresh, but the fresh state holds only its "
-                "shape. Pass a state with real arrays."
-            )

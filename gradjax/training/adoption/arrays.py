@@ -8,7 +8,9 @@ import numpy as np
 from jax import Array
 
 from gradjax.core.sharding.types import is_readable, on_host
-from gradjax.core.trees import Path, is_key
+from gradjax.core.trees import Path, is_key, name_of
+
+_COUNTER_DTYPES = (np.int32, np.uint32, np.int64, np.uint64)
 
 
 def are_equal(first: Any, second: Any) -> bool:
@@ -20,6 +22,11 @@ def are_equal(first: Any, second: Any) -> bool:
 def dtype_of(array: Any) -> Any:
     """The dtype of an array, or the one that JAX gives to a Python number."""
     return array.dtype if hasattr(array, "dtype") else jnp.result_type(array)
+
+
+def is_counter(array: Any) -> bool:
+    """Whether the array holds whole numbers."""
+    return isinstance(array, int) or getattr(array, "dtype", None) in _COUNTER_DTYPES
 
 
 def misfit(saved: Any, fresh: Any) -> str | None:
@@ -54,6 +61,11 @@ def placed(saved: dict[Path, Any], fresh: dict[Path, Any]) -> dict[Path, Any]:
     arrays = {}
     for path, ours in fresh.items():
         array = saved.get(path, ours)
+        if not is_readable(array):
+            raise ValueError(
+                f"'{name_of(path)}' has to start afresh, but the fresh state holds only its "
+                "shape. Pass a state with real arrays."
+            )
         arrays[path] = _like(array, ours) if path in saved else ours
         # A state that holds one buffer in two places cannot be donated.
         if id(array) in seen and isinstance(arrays[path], Array):

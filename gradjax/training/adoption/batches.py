@@ -1,7 +1,6 @@
 """The batch that was open at the checkpoint, which goes on whole or not at all."""
 
 import dataclasses
-from collections.abc import Collection
 
 import numpy as np
 import optax
@@ -12,9 +11,10 @@ from gradjax.core.registry import Kind
 from gradjax.core.sharding.types import on_host
 from gradjax.core.states import Node, walk
 from gradjax.core.trees import FP8_COLLECTION, Path, name_of
-from gradjax.training.adoption.conversion import Unconverted
+from gradjax.training.adoption.arrays import misfit
 from gradjax.training.adoption.parts import Leaf, Part
-from gradjax.training.adoption.report import Notes
+from gradjax.training.adoption.plan import Plan
+from gradjax.training.adoption.weights import change_of_loss_scale
 from gradjax.training.fp8_state import PENDING_FP8
 from gradjax.transforms.batching.batch import BATCH, BATCH_COUNTS
 from gradjax.transforms.noise.estimate import NoiseScaleState
@@ -24,15 +24,15 @@ _AS_BATCH = {"acc_grads": "batch_mean", "mini_step": "batch_calls"}
 _AS_BATCH_COUNTS = {"gradient_step": "batch_updates"}
 
 
-def translated(saved: list[Part], fresh: list[Part]) -> list[Part]:
+def translated(plan: Plan) -> list[Part]:
     """The saved parts, with those of `MultiSteps` in the form of `accumulate` if that takes over.
 
     There is no way back: `MultiSteps` loses a batch that has more calls than it waits for, and its
     state does not tell how many those are.
     """
-    wanted = {(part.kind, part.labels) for part in fresh}
+    wanted = {(part.kind, part.labels) for part in plan.fresh}
     parts = []
-    for part in saved:
+    for part in plan.saved:
         is_replaced = (BATCH, part.labels) in wanted and (MULTI_STEPS, part.labels) not in wanted
         if part.kind is MULTI_STEPS and is_replaced:
             parts.append(_renamed(part, BATCH, _AS_BATCH))
@@ -42,77 +42,80 @@ def translated(saved: list[Part], fresh: list[Part]) -> list[Part]:
     return parts
 
 
-def with_spread(fresh: Part, saved: Part, conversion: Unconverted) -> Part:
-    """The saved part, with a spread of the samples from which the noise scale comes out right."""
+def carry(plan: Plan, sources: dict[Part, Part]) -> None:
+    """Takes the open batches of one run if every one of them can go on, and notes the outcome."""
+    holders = [part for part in plan.fresh if part.open_batch]
+    batches = {part: _offered(plan, part, sources.get(part)) for part in holders}
+    has_pending_fp8 = any(part.kind is PENDING_FP8 for part in holders)
+    if all(batches.values()) and not (has_pending_fp8 and _has_other_fp8_state(plan)):
+        for part, batch in batches.items():
+            for path, leaf in batch.items():
+                plan.take(part.leaves[path], leaf)
+    for part in plan.saved:
+        if part.kind in (BATCH, MULTI_STEPS):
+            _note_outcome(plan, part)
+
+
+def _offered(plan: Plan, fresh: Part, saved: Part | None) -> dict[Path, Leaf]:
+    """The saved batch if all of it fits the fresh part, and else nothing."""
+    if saved is None or saved.parameters != fresh.parameters:
+        return {}
+    batch = saved.open_batch | _new_spread(plan, fresh, saved)
+    fields = {path[0] for path in batch}
+    if batch.keys() != {path for path in fresh.leaves if path[0] in fields}:
+        return {}
+    return {} if any(misfit(x.value, fresh.get(*path)) for path, x in batch.items()) else batch
+
+
+def _new_spread(plan: Plan, fresh: Part, saved: Part) -> dict[Path, Leaf]:
+    """A spread of the samples in place of the saved one, if that would spoil the noise scale."""
     samples = saved.leaves.get(("batch_samples",))
-    deviation = saved.leaves.get(("batch_deviation",))
-    if fresh.kind is not BATCH or samples is None or deviation is None:
-        return saved
     trackers = _trackers(fresh)
     # Without a tracker, a batch counts its samples but does not follow their spread.
     is_followed = bool(_trackers(saved)) or not trackers
-    if is_followed and conversion.has_same_leaves:
-        return saved
-    shape = np.shape(fresh.get("batch_samples"))
+    if samples is None or (is_followed and plan.keeps_leaves):
+        return {}
+    deviation = saved.leaves["batch_deviation",]
+    leaves = np.shape(fresh.get("batch_samples"))[-1]
     counts = on_host(samples.value)
     has_groups = any(list(tracker.noise_variance) != [UNGROUPED] for tracker in trackers)
     is_alike = not has_groups and (counts == counts[..., :1]).all()
-    if is_followed and conversion.has_same_elements and is_alike:
+    if is_followed and plan.keeps_elements and is_alike:
         # Only the sum over the leaves counts then, so each new leaf can take an equal share.
         counts = counts[..., :1]
-        shares = on_host(deviation.value).sum(-1, keepdims=True) / shape[-1]
+        shares = on_host(deviation.value).sum(-1, keepdims=True) / leaves
     else:
         # The mean of the calls so far stands as one sample.
         counts = np.minimum(counts.max(-1, keepdims=True), 1)
         shares = np.zeros_like(counts)
-    spread = {
-        ("batch_samples",): samples._replace(value=np.repeat(counts, shape[-1], -1)),
-        ("batch_deviation",): deviation._replace(value=np.repeat(shares, shape[-1], -1)),
+    return {
+        ("batch_samples",): samples._replace(value=np.repeat(counts, leaves, -1)),
+        ("batch_deviation",): deviation._replace(value=np.repeat(shares, leaves, -1)),
     }
-    return saved.with_leaves(saved.leaves | spread)
 
 
-def broken(
-    fresh: list[Part], saved: list[Part], sources: dict[Path, Leaf], rescaled: Collection[Path]
-) -> set[Path]:
-    """The paths of the open batches in the fresh state, for each run that cannot continue all.
-
-    `rescaled` has the paths of the fp8 state that has moved into another loss scale.
-    """
-
-    def is_whole(part: Part) -> bool:
-        if part.kind is PENDING_FP8:
-            # Its values go by their place among the fp8 state.
-            ours, theirs = _fp8_paths(part, fresh), _fp8_paths(part, saved)
-            is_same = len(ours) == len(theirs) and all(path in sources for path in ours)
-            if rescaled or (theirs and not is_same):
-                return False
-        return any(path in sources for path in _open_batch(part))
-
-    holders = [part for part in fresh if part.kind.open_batch]
-    runs = {part.run for part in holders if not is_whole(part)}
-    return {path for part in holders if part.run in runs for path in _open_batch(part)}
+def _has_other_fp8_state(plan: Plan) -> bool:
+    """Whether the fp8 state has changed, to which pending values belong by their places."""
+    weights = {leaf.path for part in plan.fresh for leaf in part.weights}
+    started = weights - plan.sources.keys()
+    has_new_layers = started != weights and any(FP8_COLLECTION in path for path in started)
+    return has_new_layers or change_of_loss_scale(plan) is not None
 
 
-def add_notes(saved: list[Part], used: Collection[Path], notes: Notes) -> None:
-    """Says which open batches were dropped, and what those of `MultiSteps` rely on."""
-    for part in saved:
-        holder = _gatherer(part) if part.kind in (BATCH, MULTI_STEPS) else None
-        if holder is None or holder.kind.gathered is None:
-            continue
-        calls = np.max(on_host(holder.kind.gathered(holder.state)[0]))
-        batch = f"The open batch of {calls} call{'s' * int(calls > 1)} at {name_of(holder.place)}"
-        if calls and not any(path in used for path in _open_batch(part)):
-            notes.add(f"{batch} was dropped, so its gradients are not applied.")
-        elif calls and holder.is_a(optax.MultiStepsState):
-            notes.add(
-                f"{batch} goes on. That is right if both runs keep the mean (use_grad_mean) or "
-                f"both the sum, and if a fresh optax.MultiSteps waits for more than {calls}."
-            )
-
-
-def _open_batch(part: Part) -> list[Path]:
-    return [leaf.path for path, leaf in part.leaves.items() if path[0] in part.kind.open_batch]
+def _note_outcome(plan: Plan, saved: Part) -> None:
+    """Says that an open batch was dropped, or what that of `MultiSteps` relies on."""
+    gatherer = _gatherer(saved)
+    if gatherer.kind.gathered is None:
+        return
+    calls = np.max(on_host(gatherer.kind.gathered(gatherer.state)[0]))
+    batch = f"The open batch of {calls} call{'s' * int(calls > 1)} at {name_of(gatherer.place)}"
+    if calls and plan.used().isdisjoint(leaf.path for leaf in saved.open_batch.values()):
+        plan.notes.append(f"{batch} was dropped, so its gradients are not applied.")
+    elif calls and gatherer.is_a(optax.MultiStepsState):
+        plan.notes.append(
+            f"{batch} goes on. That is right if both runs keep the mean (use_grad_mean) or both "
+            f"the sum, and if a fresh optax.MultiSteps waits for more than {calls}."
+        )
 
 
 def _gatherer(part: Part) -> Node:
@@ -122,11 +125,6 @@ def _gatherer(part: Part) -> Node:
 
 def _trackers(part: Part) -> list[NoiseScaleState]:
     return [node.state for node in walk([_gatherer(part)]) if node.is_a(NoiseScaleState)]
-
-
-def _fp8_paths(near: Part, parts: list[Part]) -> list[Path]:
-    weights = [leaf for part in parts if part.is_near(near) for leaf in part.weights]
-    return [leaf.path for leaf in weights if FP8_COLLECTION in leaf.path]
 
 
 def _renamed(part: Part, kind: Kind, names: dict[str, str]) -> Part:

@@ -1,179 +1,232 @@
-"""`convert`: bringing the saved parameters, and each tree of their form, into the fresh form."""
+"""`convert`: bringing the saved parameters, and each tree of their form, into the fresh form.
+
+A first call, on a tree of marks, shows where `convert` takes each parameter. The weights are then
+converted at once. Moments wait for the match, which finds their fresh counterparts.
+"""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from gradjax.core.optax_states import TRAIN_STATE
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradjax.core.numerics import float32
 from gradjax.core.sharding.types import is_readable
-from gradjax.core.trees import Path
-from gradjax.training.adoption import remainders
-from gradjax.training.adoption.carrying import fits
-from gradjax.training.adoption.forms import Form
-from gradjax.training.adoption.losses import Losses
-from gradjax.training.adoption.parts import Leaf, Part, leaves_of, parameters_in
-from gradjax.training.adoption.report import Notes, some_names
-from gradjax.training.adoption.tracing import Convert, Trace
+from gradjax.core.states import arrays_in
+from gradjax.core.trees import Path, Tree, name_of, some_of
+from gradjax.training.adoption.arrays import dtype_of
+from gradjax.training.adoption.forms import Form, full_like
+from gradjax.training.adoption.parts import Leaf, Part, leaves_of
+from gradjax.training.adoption.plan import Plan
+from gradjax.transforms.rounding.unprotected import endings
+
+# Each saved parameter is marked with an odd number above this one. float32 holds those exactly, and
+# a sum, a factor or a cast to 16 bits gives a number that is near them and yet no mark.
+_FIRST_MARK = 2**20
+_NEAR_MARKS = (2.0**12, 2.0**28)
+# This stands for all values that are neither near the marks nor zero.
+_INVENTED = 1.0
 
 _CANNOT_CONVERT = (
     "They belong to parameters that convert moves, but do not have the parameters' form, so it "
     "cannot be applied to them."
 )
+_FROZEN = (
+    "An optimizer's state does not show frozen parameters, so convert gets a scalar or nothing in "
+    "their place. To give it whole trees, pass adopt dicts with the keys 'params' and 'opt_state'."
+)
 
 
-class Unconverted:
-    """How the saved parameters become the fresh ones without `convert`: each keeps its path.
+class Conversion:
+    """The user's `convert`, between the forms of the saved and the fresh parameters."""
 
-    Attributes:
-        fresh: The fresh parts that are left to be matched.
-        saved: The saved ones.
-        weights: The sources of the parameters that need no match, by their fresh paths.
-        filled: The arrays that `convert` has made without any saved element, by their fresh paths.
-        grown: The parameters of which only some elements are saved ones.
-        has_same_leaves: Whether each parameter is still in its place, where it may have grown.
-        has_same_elements: Whether the fresh parameters are the saved ones, perhaps rearranged.
-    """
+    def __init__(self, convert: Callable[[Tree, Tree], Tree], plan: Plan) -> None:
+        _check_can_convert(convert, plan)
+        self.convert = convert
+        self.plan = plan
+        self.fresh = Form("fresh", plan.fresh)
+        self.saved = Form("saved", plan.saved)
 
-    def __init__(self, fresh: list[Part], saved: list[Part]) -> None:
-        self.fresh = fresh
-        self.saved = saved
-        self.weights: dict[Path, Leaf] = {}
-        self.filled: dict[Path, Any] = {}
-        self.grown: frozenset[Path] = frozenset()
-        self.has_same_leaves = _have_same_leaves(fresh, saved)
-        self.has_same_elements = self.has_same_leaves
+    def prepare(self) -> None:
+        """Carries the weights over, and leaves in the plan the saved arrays that may match."""
+        plan = self.plan
+        changed = self._find_origins()
+        targets: dict[Path, list[Path]] = {path: [] for path in self.saved.arrays}
+        for path, origins in plan.origins.items():
+            for origin in origins:
+                targets[origin].append(path)
+        dropped = {path for path in targets if not targets[path]}
+        is_filled = plan.grown or not all(plan.origins.values())
+        sizes = {sum(map(np.size, form.arrays.values())) for form in (self.saved, self.fresh)}
+        plan.keeps_elements = len(sizes) == 1 and not (dropped or is_filled)
+        self._set_aside(dropped, changed)
 
-    def origins(self, path: Path) -> Iterable[Path]:
-        """The paths of the saved parameters from which a fresh one comes."""
-        return [path]
-
-    def applied(self, fresh: Part, saved: Part) -> Part:
-        """The saved part, with its trees in the form that they have in the fresh part."""
-        return saved
-
-
-class Conversion(Unconverted):
-    """How the saved parameters become the fresh ones under `convert`."""
-
-    def __init__(
-        self, convert: Convert, fresh: list[Part], saved: list[Part], losses: Losses, notes: Notes
-    ) -> None:
-        _check_can_convert(convert, fresh, saved)
-        super().__init__(fresh, remainders.merged(saved, fresh))
-        new = Form("fresh", fresh)
-        old = Form("saved", self.saved)
-        self.trace = trace = Trace(convert, old, new)
-        self.grown = trace.grown
-        self.has_same_leaves = trace.has_same_leaves
-        self.has_same_elements = trace.has_same_elements
-        if trace.invented:
-            notes.add(
-                f"convert fills {some_names(trace.invented)} with values of its own, which the "
-                "moments get too. Take new elements from its second argument, the fresh tree.",
-                warns=True,
-            )
-
-        done = {leaf.path for part in self.saved for leaf in self._out_of_reach(part, losses)}
-        if old.weights and new.weights:
-            converted = self._converted(old.weights, new.weights)
-            self.weights = {
-                new.weights[path].path: leaf
-                for path, leaf in converted.items()
-                if fits(leaf, new.weights[path].value, losses)
-            }
-            fresh = [part.without({leaf.path for leaf in new.weights.values()}) for part in fresh]
-            done |= {leaf.path for leaf in old.weights.values()}
-        saved = [self._with_fresh_names(part.without(done)) for part in self.saved]
-        self.fresh, self.saved = (
-            [part for part in parts if part.leaves or part.is_like(TRAIN_STATE)]
-            for parts in (fresh, saved)
-        )
-
-    def origins(self, path: Path) -> Iterable[Path]:
-        """The paths of the saved parameters from which a fresh one comes."""
-        return self.trace.origins.get(path, [path])
+        settled = set(plan.reasons)
+        if self.saved.weights and self.fresh.weights:
+            for path, leaf in self._converted(self.saved.weights, self.fresh.weights).items():
+                if plan.fits(self.fresh.weights[path], leaf):
+                    plan.take(self.fresh.weights[path], leaf)
+            settled |= {leaf.path for leaf in self.saved.weights.values()}
+        plan.saved = [_renamed(part.without(settled), targets) for part in plan.saved]
 
     def applied(self, fresh: Part, saved: Part) -> Part:
         """The saved part, with its trees in the form that they have in the fresh part."""
         leaves = dict(saved.leaves)
         for name, tree in saved.trees.items():
-            if self.trace.saved.fits(tree):
+            if self.saved.fits(tree):
                 for path in tree:
                     del leaves[*name, *path]
-                if name in fresh.trees and self.trace.fresh.fits(fresh.trees[name]):
+                if name in fresh.trees and self.fresh.fits(fresh.trees[name]):
                     converted = self._converted(tree, fresh.trees[name])
                     leaves |= {(*name, *path): leaf for path, leaf in converted.items()}
         return saved.with_leaves(leaves)
 
+    def _find_origins(self) -> set[Path]:
+        """Calls `convert` on marks and zeros. Returns the parameters that it does not pass on."""
+        plan = self.plan
+        marks = {_FIRST_MARK + 2.0 * n + 1: path for n, path in enumerate(self.saved.arrays)}
+        marked = {
+            path: full_like(self.fresh.beside(self.saved.arrays[path]), mark)
+            for mark, path in marks.items()
+        }
+        result = self._call(marked, {})
+        passed_on = {id(marked[path]): [mark] for mark, path in marks.items()}
+        found = {p: passed_on.get(id(x)) or _values_in(p, x, marks) for p, x in result.items()}
+        plan.origins = {path: [marks[x] for x in found[path] if x in marks] for path in result}
+        if not any(plan.origins.values()):
+            raise ValueError(
+                "convert passes on no saved parameter, so the run would start from nothing. It is "
+                "called as convert(saved_tree, fresh_tree), and must return values of the first."
+            )
+        if invented := [name_of(path) for path in result if _INVENTED in found[path]]:
+            plan.warn(
+                f"convert fills {some_of(invented)} with values of its own, which the moments get "
+                "too. Take new elements from its second argument, the fresh tree."
+            )
+        plan.grown = {path for path in result if 0 < len(plan.origins[path]) < len(found[path])}
+        changed = {path for path in marked if result.get(path) is not marked[path]}
+        grown_in_place = {path for path in plan.grown if plan.origins[path] == [path]}
+        plan.keeps_leaves = changed <= grown_in_place and self.fresh.arrays.keys() <= marked.keys()
+        return changed
+
+    def _set_aside(self, dropped: set[Path], changed: set[Path]) -> None:
+        """Gives up what `convert` drops, and refuses what it would have to change but cannot."""
+        plan = self.plan
+        layers = changed | {path[:-1] for path in changed if path[:-1]}
+
+        def is_affected(path: Path) -> bool:
+            """Whether the path is that of a changed parameter, or lies in one or in its layer."""
+            parameters = [end for end in endings(path) if end in self.saved.arrays]
+            if parameters:
+                return parameters[0] in changed
+            return not layers.isdisjoint(endings(path[:-1]))
+
+        names = {leaf.path: path for path, leaf in self.saved.weights.items()}
+        for part in plan.saved:
+            if part.has_figures_by_leaf and not plan.keeps_leaves:
+                plan.refuse(part.leaves.values(), _CANNOT_CONVERT)
+            trees = list(part.trees.values())
+            if part.is_model:
+                trees = [{names.get(leaf.path, leaf.path): leaf} for leaf in part.weights]
+            for tree in trees:
+                if self.saved.fits(tree):
+                    plan.given_up |= {leaf.path for path, leaf in tree.items() if path in dropped}
+                else:
+                    plan.refuse([x for p, x in tree.items() if is_affected(p)], _CANNOT_CONVERT)
+
     def _converted(self, saved: dict[Path, Leaf], fresh: dict[Path, Leaf]) -> dict[Path, Leaf]:
-        """The arrays of the fresh tree that have saved elements. New ones go to `filled`."""
-        arrays = [{path: leaf.value for path, leaf in tree.items()} for tree in (saved, fresh)]
-        result = self.trace.call(*arrays)
+        """The arrays of the fresh tree that have saved elements. New ones go into the plan."""
+        theirs = {path: self.fresh.beside(leaf.value) for path, leaf in saved.items()}
+        ours = {path: leaf.value for path, leaf in fresh.items()}
+        dtypes = [set(map(dtype_of, tree.values())) for tree in (theirs, ours)]
+        has_holes = len(saved) < len(self.saved.arrays) or len(fresh) < len(self.fresh.arrays)
+        if has_holes or dtypes[0] != dtypes[1]:
+            # In float32, `convert` can join any two arrays, and loses no bit of either.
+            theirs, ours = _widened(theirs), _widened(ours)
+        result = self._call(theirs, ours)
         leaves = {}
         for path, leaf in fresh.items():
-            sources = [saved[origin] for origin in self.origins(path) if origin in saved]
-            paths = [own for source in sources for own in source.sources]
-            if paths:
-                leaves[path] = Leaf(paths[0], result[path], tuple(paths[1:]))
-            elif not self.origins(path):
-                self.filled[leaf.path] = result[path]
+            origins = self.plan.origins_of(path)
+            used = [saved[origin] for origin in origins if origin in saved]
+            if used:
+                # The dtype of a remainder says which format it has, so int16 must come back.
+                is_bits = any(dtype_of(own.value) == np.int16 for own in used)
+                array = result[path].astype(np.int16) if is_bits else result[path]
+                leaves[path] = Leaf(used[0].path, array, sum((own.sources for own in used), ()))
+            elif not origins:
+                self.plan.values[leaf.path] = result[path]
         return leaves
 
-    def _out_of_reach(self, part: Part, losses: Losses) -> list[Leaf]:
-        """The part's arrays that lose their meaning. `losses` learns of those and dropped ones."""
-        if not self.has_same_leaves and part.has_figures_by_leaf:
-            losses.explain(part.leaves.values(), _CANNOT_CONVERT)
-            return list(part.leaves.values())
-        if not self.has_same_leaves and part.names_its_leaves:
-            return [part.leaves[path] for path in part.kind.about_subject or part.leaves]
-
-        form = self.trace.saved
-        weights = {leaf.path: path for path, leaf in form.weights.items()}
-        trees = list(part.trees.values())
-        if part.is_model:
-            trees = [{weights.get(leaf.path, leaf.path): leaf} for leaf in part.weights]
-        lost = []
-        for tree in trees:
-            if form.fits(tree):
-                dropped = [leaf for path, leaf in tree.items() if not self.trace.targets[path]]
-                losses.discarded.update(*(leaf.sources for leaf in dropped))
-            else:
-                lost += [leaf for path, leaf in tree.items() if self.trace.touches(path)]
-        losses.explain(lost, _CANNOT_CONVERT)
-        return lost
-
-    def _with_fresh_names(self, part: Part) -> Part:
-        """The part, whose parameters can now be compared with those of a fresh one."""
-
-        def renamed(paths: frozenset[Path]) -> frozenset[Path]:
-            return frozenset(new for old in paths for new in self.trace.targets.get(old, [old]))
-
-        scope = None if part.scope is None else renamed(part.scope)
-        return dataclasses.replace(part, parameters=renamed(part.parameters), scope=scope)
+    def _call(self, saved: Mapping[Path, Any], fresh: Mapping[Path, Any]) -> dict[Path, Any]:
+        """What `convert` makes of the whole trees with these arrays, after a check of its form."""
+        try:
+            result = dict(arrays_in(self.convert(self.saved.whole(saved), self.fresh.whole(fresh))))
+        except Exception as error:
+            if self.saved.is_partial or self.fresh.is_partial:
+                error.add_note(_FROZEN)
+            raise
+        if fault := self.fresh.fault_of(result):
+            raise ValueError(
+                f"convert returned {fault}. It must return a tree with the paths and shapes of its "
+                "second argument." + f" {_FROZEN}" * self.saved.is_partial
+            )
+        return result
 
 
-def _have_same_leaves(fresh: list[Part], saved: list[Part]) -> bool:
-    """Whether the parameters, or else the moments, have the same paths as far as both show them."""
-    weights = [set(parameters_in(parts).values()) for parts in (fresh, saved)]
-    moments = [
-        {path for part in parts if not part.weights for path in part.held}
-        for parts in (fresh, saved)
-    ]
-    return next((ours == theirs for ours, theirs in (weights, moments) if ours and theirs), True)
-
-
-def _check_can_convert(convert: Any, fresh: list[Part], saved: list[Part]) -> None:
+def _check_can_convert(convert: Any, plan: Plan) -> None:
     if not callable(convert):
         raise ValueError(
             "convert must be a function that takes a saved tree and a fresh one, and returns the "
             f"saved values in the form of the fresh. Got a {type(convert).__name__}."
         )
-    if any(sum(part.is_like(TRAIN_STATE) for part in parts) > 1 for parts in (fresh, saved)):
+    if any(sum(part.is_train_state for part in parts) > 1 for parts in (plan.fresh, plan.saved)):
         raise ValueError(
             "convert is for one model, but there are several train states. Adopt each on its own."
         )
-    if not all(is_readable(leaf.value) for _, _, leaf in leaves_of(fresh)):
+    if not all(is_readable(leaf.value) for _, _, leaf in leaves_of(plan.fresh)):
         raise ValueError(
             "convert needs the fresh values, but the fresh state holds only shapes. Pass a state "
             "with real arrays."
         )
+
+
+def _renamed(part: Part, targets: Mapping[Path, list[Path]]) -> Part:
+    """The saved part, which the match can now compare with a fresh one."""
+
+    def renamed(paths: frozenset[Path]) -> frozenset[Path]:
+        return frozenset(new for old in paths for new in targets.get(old, [old]))
+
+    scope = None if part.scope is None else renamed(part.scope)
+    return dataclasses.replace(part, contents=renamed(part.contents), scope=scope)
+
+
+def _widened(arrays: Mapping[Path, Any]) -> dict[Path, Any]:
+    return {p: x.astype(np.float32) if dtype_of(x).itemsize < 4 else x for p, x in arrays.items()}
+
+
+def _values_in(path: Path, array: Any, marks: Collection[float]) -> list[float]:
+    """Which marks the array holds, and whether 0 or `_INVENTED`. Only scalars leave its devices."""
+    values = []
+    value, is_there = _next_value(array, -np.inf)
+    while is_there:
+        values.append(float(value))
+        if values[-1] not in marks and values[-1] not in (0, _INVENTED):
+            raise ValueError(
+                f"convert computes with the saved values for '{name_of(path)}', or casts them, "
+                "which would spoil the moments. It may only move, copy, drop or fill elements. "
+                "adopt itself casts to the fresh dtypes."
+            )
+        value, is_there = _next_value(array, values[-1])
+    return values
+
+
+@jax.jit
+def _next_value(array: jax.Array, last: float) -> tuple[jax.Array, jax.Array]:
+    low, high = _NEAR_MARKS
+    array = float32(array)
+    # A cast to float16 makes a mark infinite.
+    is_near = ((abs(array) >= low) & (abs(array) <= high)) | (array == np.inf)
+    values = jnp.where(is_near | (array == 0), array, _INVENTED)
+    return jnp.min(values, where=values > last, initial=np.inf), (values > last).any()

@@ -5,13 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradjax.core.optax_states import SCHEDULE
 from gradjax.core.registry import Kind, Rank
 from gradjax.core.sharding.types import on_host
 from gradjax.core.states import Node
-from gradjax.core.trees import Path, name_of
+from gradjax.core.trees import name_of
 from gradjax.training.adoption.parts import Part
-from gradjax.training.adoption.report import Notes
+from gradjax.training.adoption.plan import Plan
 
 _ESTIMATED_CALLS = "That holds if all its batches were of one size."
 _UNKNOWN_CALLS = (
@@ -32,42 +31,37 @@ class _Progress(NamedTuple):
     doubt: str = ""
 
 
-def continued_counts(
-    part: Part, source: Part | None, fresh: list[Part], saved: list[Part], notes: Notes
-) -> dict[Path, np.ndarray]:
-    """The values for those counters in `part` that cannot simply be taken from `source`."""
+def work_out(plan: Plan, part: Part, source: Part | None) -> None:
+    """Sets those counters of a fresh part that cannot simply be taken from its source."""
     kind = part.kind
-    if not (kind.counts_calls or kind.counts_updates or kind.schedule_count):
-        return {}
-    fresh, saved = ([other for other in parts if other.is_near(part)] for parts in (fresh, saved))
     missing = part.leaves.keys() - (source.leaves if source else ())
     fields = [field for field in kind.counts_calls + kind.counts_updates if (field,) in missing]
-    if part.is_like(SCHEDULE) and _changes_unit(part, source, fresh, saved):
+    if part.is_schedule and _changes_unit(plan, part, source):
         fields = ["count"]
-    progress = _progress(saved) if fields else None
-    if progress is None:
-        if kind.schedule_count in fields:
-            name = name_of((*part.place, kind.schedule_count))
-            notes.add(f"{name} starts at 0, because the saved state has no 'step' or other count.")
-        return {}
-    counts: dict[Path, np.ndarray] = {}
+    progress = _progress(_near(part, plan.saved)) if fields else None
     for field in fields:
-        counts_updates = part.is_gathered or field in kind.counts_updates
-        count = progress.updates if counts_updates else progress.calls
-        counts[field,] = np.array(np.broadcast_to(count, np.shape(part.get(field))))
-        unit, doubt = ("updates", "") if counts_updates else ("calls", progress.doubt)
+        leaf = part.leaves[field,]
+        name = name_of(leaf.path)
+        if progress is None:
+            if field == kind.schedule_count:
+                plan.notes.append(
+                    f"{name} starts at 0, because the saved state has no 'step' or other count."
+                )
+            continue
+        count, unit, doubt = progress.calls, "calls", progress.doubt
+        if part.is_gathered or field in kind.counts_updates:
+            count, unit, doubt = progress.updates, "updates", ""
+        plan.values[leaf.path] = np.array(np.broadcast_to(count, np.shape(leaf.value)))
         if field == kind.schedule_count or (doubt and field == "step"):
-            text = f"{name_of((*part.place, field))} goes on from the saved run's {count} {unit}."
-            notes.add(f"{text} {doubt}".strip(), warns=doubt == _UNKNOWN_CALLS)
-    return counts
+            tell = plan.warn if doubt == _UNKNOWN_CALLS else plan.notes.append
+            tell(f"{name} goes on from the saved run's {count} {unit}. {doubt}".strip())
 
 
-def _changes_unit(
-    schedule: Part, source: Part | None, fresh: list[Part], saved: list[Part]
-) -> bool:
+def _changes_unit(plan: Plan, schedule: Part, source: Part | None) -> bool:
     """Whether a schedule takes over from `lr_multiplier`, or has crossed a gathering wrapper."""
+    fresh, saved = _near(schedule, plan.fresh), _near(schedule, plan.saved)
     if source is None:
-        return any(p.kind.schedule_count and not p.is_like(SCHEDULE) for p in saved)
+        return any(part.kind.schedule_count and not part.is_schedule for part in saved)
     # In a run that gathers no calls, each call is an update.
     both_gather = _gatherers(fresh) and _gatherers(saved)
     return bool(both_gather) and schedule.is_gathered != source.is_gathered
@@ -122,3 +116,7 @@ def _gatherers(parts: list[Part]) -> list[Node]:
     """The wrappers that gather calls, outermost first."""
     nodes = dict.fromkeys(node for part in parts for node in (*part.node.outer, part.node))
     return [node for node in nodes if node.kind.gathered]
+
+
+def _near(part: Part, parts: list[Part]) -> list[Part]:
+    return [other for other in parts if other.is_near(part)]

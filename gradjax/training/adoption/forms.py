@@ -10,14 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from gradjax.core.optax_states import TRAIN_STATE
 from gradjax.core.sharding.types import as_axes
 from gradjax.core.states import arrays_in, fields_of
-from gradjax.core.trees import FP8_COLLECTION, Path, Tree
+from gradjax.core.trees import FP8_COLLECTION, Path, Tree, name_of
 from gradjax.training.adoption.parts import Leaf, Part, weights_for
 
 # What stands for frozen parameters of which a state shows nothing but a hole.
-HOLE = np.float32(0)
+_HOLE = np.float32(0)
 
 
 class Form:
@@ -37,20 +36,37 @@ class Form:
                 "nor moments of their form. Pass a dict with the keys 'params' and 'opt_state'."
             )
         part, name = trees[0]
-        if part.is_like(TRAIN_STATE):
+        if part.is_train_state:
             tree = _overlaid([_subtree(part, name)], hole=None)
             self.weights = part.trees[name]
         else:
-            tree = _overlaid([_subtree(*own) for own in trees], HOLE)
+            tree = _overlaid([_subtree(*own) for own in trees], _HOLE)
             self.weights = weights_for(dict(arrays_in(tree)), part.place, parts)
         self.arrays = dict(arrays_in(tree)) | {path: x.value for path, x in self.weights.items()}
-        self.is_partial = part.scope is not None or any(x is HOLE for x in self.arrays.values())
+        self.is_partial = part.scope is not None or any(x is _HOLE for x in self.arrays.values())
         self._structure = jax.tree.structure(tree)
 
     def fits(self, tree: Mapping[Path, Leaf]) -> bool:
         """Whether each array in the tree has the path and the shape of a parameter."""
         shapes = {path: np.shape(self.arrays[path]) for path in tree if path in self.arrays}
         return shapes == {path: np.shape(leaf.value) for path, leaf in tree.items()}
+
+    def fault_of(self, arrays: Mapping[Path, Any]) -> str | None:
+        """The first way in which the arrays differ from a whole tree of this form."""
+        for path, array in self.arrays.items():
+            if array is _HOLE:
+                continue
+            if path not in arrays:
+                return f"no array at '{name_of(path)}'"
+            if np.shape(arrays[path]) != np.shape(array):
+                return (
+                    f"the shape {np.shape(arrays[path])} at '{name_of(path)}', but the fresh state "
+                    f"has {np.shape(array)}"
+                )
+        extra = [path for path in arrays if path not in self.arrays]
+        if extra and not self.is_partial:
+            return f"an array at '{name_of(extra[0])}', where the fresh parameters have none"
+        return None
 
     def whole(self, arrays: Mapping[Path, Any]) -> Tree:
         """A new tree with these bare arrays, and with zeros for the parameters that have none."""
@@ -87,10 +103,10 @@ def full_like(array: Any, value: float) -> Any:
 def _telling_trees(parts: list[Part]) -> Iterator[tuple[Part, Path]]:
     """The trees that have the form of the parameters, the surest first."""
     for part in parts:
-        if part.is_like(TRAIN_STATE):
+        if part.is_train_state:
             names = [name for name in part.trees if name[0] == "params"]
             yield from ((part, name) for name in names if name[1:] != (FP8_COLLECTION,))
-    optimizers = [part for part in parts if not part.is_like(TRAIN_STATE) and not part.is_model]
+    optimizers = [part for part in parts if not part.is_train_state and not part.is_model]
     # A state whose trees differ in their shapes, as factored moments do, tells nothing.
     for part in sorted(optimizers, key=lambda part: not part.kind.mirrors):
         shapes = [{p: np.shape(x.value) for p, x in tree.items()} for tree in part.trees.values()]

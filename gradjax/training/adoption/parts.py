@@ -3,36 +3,26 @@
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
 import numpy as np
 import optax
 
-from gradjax.core.optax_states import TRAIN_STATE
+from gradjax.core.optax_states import SCHEDULE, TRAIN_STATE
 from gradjax.core.registry import Kind, kind_of
 from gradjax.core.states import Node, arrays_in, fields_of, read, walk
 from gradjax.core.trees import FP8_COLLECTION, Path, Tree, shared_depth
+from gradjax.training.adoption.arrays import is_counter
 from gradjax.transforms.rounding.unprotected import endings
-
-_COUNTER_DTYPES = (np.int32, np.uint32, np.int64, np.uint64)
 
 
 class Leaf(NamedTuple):
-    """An array, with its path in the whole state.
-
-    Attributes:
-        others: If the array was made from several saved ones, the paths of the others.
-    """
+    """An array, with its path in the whole state and the paths of all arrays that went into it."""
 
     path: Path
     value: Any
-    others: tuple[Path, ...] = ()
-
-    @property
-    def sources(self) -> tuple[Path, ...]:
-        """The paths of all saved arrays that went into it."""
-        return self.path, *self.others
+    sources: tuple[Path, ...]
 
 
 @dataclasses.dataclass(eq=False)
@@ -42,18 +32,16 @@ class Part:
     Attributes:
         leaves: Its arrays, by their paths within it.
         labels: The labels of the partitions that it lies in.
-        parameters: The paths within those of its fields that have several arrays.
+        contents: The paths within those of its fields that have several arrays.
         scope: The parameters of the nearest `optax.masked` around it, as far as moments show them.
-        run: The place of its train state, if both states hold several and each has one there.
     """
 
     node: Node
     kind: Kind
     leaves: dict[Path, Leaf]
     labels: Path
-    parameters: frozenset[Path]
+    contents: frozenset[Path]
     scope: frozenset[Path] | None = None
-    run: Path | None = None
 
     @property
     def place(self) -> Path:
@@ -65,8 +53,8 @@ class Part:
         """The trees that may have an array for each parameter, such as moments, by their paths."""
         trees: dict[Path, dict[Path, Leaf]] = defaultdict(dict)
         for path, leaf in self.leaves.items():
-            is_large = len(path) > 1 or (np.ndim(leaf.value) > 0 and not is_counter(leaf))
-            may_be_tree = is_large and (self.is_essential(path) or self.is_like(TRAIN_STATE))
+            is_large = len(path) > 1 or (np.ndim(leaf.value) > 0 and not is_counter(leaf.value))
+            may_be_tree = is_large and (self.is_essential(path) or self.is_train_state)
             if path and (path[0] in self.kind.mirrors or may_be_tree):
                 depth = 2 if path[0] == "params" and self._has_paired_params else 1
                 trees[path[:depth]][path[depth:]] = leaf
@@ -75,20 +63,35 @@ class Part:
         return sure or dict(trees)
 
     @functools.cached_property
-    def held(self) -> frozenset[Path]:
+    def parameters(self) -> frozenset[Path]:
         """The paths within its trees."""
         return frozenset(path for tree in self.trees.values() for path in tree)
 
     @functools.cached_property
-    def shared(self) -> dict[Path, Leaf]:
-        """The arrays that lie in none of its trees, such as a count."""
-        fields = {name[0] for name in self.trees}
-        return {path: leaf for path, leaf in self.leaves.items() if fields.isdisjoint(path[:1])}
+    def shared(self) -> set[Path]:
+        """The paths of the arrays that lie in none of its trees, such as a count."""
+        fields = {name[:1] for name in self.trees}
+        return {path for path in self.leaves if path[:1] not in fields}
 
     @functools.cached_property
     def settings(self) -> Collection[Path]:
         """The paths of the arrays that come from the program, although the state holds them."""
         return self.kind.settings(self.node.state) if self.kind.cls else ()
+
+    @property
+    def open_batch(self) -> dict[Path, Leaf]:
+        """The arrays that hold the calls of a batch that is not full yet."""
+        return {p: leaf for p, leaf in self.leaves.items() if p and p[0] in self.kind.open_batch}
+
+    @property
+    def is_schedule(self) -> bool:
+        """Whether it holds nothing but a count."""
+        return self.kind.title == SCHEDULE.title
+
+    @property
+    def is_train_state(self) -> bool:
+        """Whether it is a train state of any class."""
+        return self.kind.title == TRAIN_STATE.title
 
     @property
     def is_model(self) -> bool:
@@ -106,15 +109,9 @@ class Part:
         return bool(self.kind.reads_each_leaf and self.kind.reads_each_leaf(self.node.state))
 
     @property
-    def names_its_leaves(self) -> bool:
-        """Whether its subject is a text with the names of leaves or groups."""
-        text = self.get(self.kind.subject) if self.kind.subject else None
-        return text is not None and text.dtype == np.uint8
-
-    @property
     def weights(self) -> list[Leaf]:
-        """The parameters of a train state, or the arrays of a model that lies beside one."""
-        if self.is_like(TRAIN_STATE):
+        """The arrays of the model, which are in a train state or lie beside one."""
+        if self.is_train_state:
             return [leaf for path, leaf in self.leaves.items() if path[0] == "params"]
         return list(self.leaves.values()) if self.is_model else []
 
@@ -122,19 +119,13 @@ class Part:
     def _has_paired_params(self) -> bool:
         """Whether `params` is a pair of trees, as with fp8 layers and under lookahead."""
         names = set(fields_of(self.node.fields["params"]) or ())
-        looks_ahead = names == {"fast", "slow"} and any(
-            node.is_a(optax.LookaheadState) for node in walk(self.node.inside)
-        )
-        return looks_ahead or names == {"params", FP8_COLLECTION}
-
-    def is_like(self, kind: Kind) -> bool:
-        """Whether it can continue a state of that kind."""
-        return self.kind.title == kind.title
+        looks_ahead = any(node.is_a(optax.LookaheadState) for node in walk(self.node.inside))
+        return names == ({"fast", "slow"} if looks_ahead else {"params", FP8_COLLECTION})
 
     def is_near(self, other: "Part") -> bool:
-        """Whether they belong to one run, and not to two labels of a partition."""
+        """Whether they do not lie under two different labels of a partition."""
         depth = min(len(self.labels), len(other.labels))
-        return self.run == other.run and self.labels[:depth] == other.labels[:depth]
+        return self.labels[:depth] == other.labels[:depth]
 
     def get(self, *path: str) -> Any:
         """The array at a path within it, if there is one."""
@@ -158,55 +149,8 @@ class Part:
         return self.with_leaves({own: x for own, x in self.leaves.items() if x.path not in paths})
 
 
-def parts_of_both(fresh: Tree, saved: Tree) -> tuple[list[Part], list[Part]]:
-    """The parts of the two states that hold arrays, outermost first."""
-    fresh_parts = _parts_of(fresh, like=[])
-    saved_parts = _parts_of(saved, like=fresh_parts)
-    ours, theirs = (
-        {part.place for part in parts if part.is_like(TRAIN_STATE)}
-        for parts in (fresh_parts, saved_parts)
-    )
-    runs = ours & theirs if len(ours | theirs) > 1 else set()
-    for part in fresh_parts + saved_parts:
-        part.run = next((run for run in runs if part.place[: len(run)] == run), None)
-    return fresh_parts, saved_parts
-
-
-def leaves_of(parts: Iterable[Part]) -> Iterator[tuple[Part, Path, Leaf]]:
-    """Every array, with its part and its path there."""
-    return ((part, path, leaf) for part in parts for path, leaf in part.leaves.items())
-
-
-def parameters_in(parts: list[Part]) -> dict[Path, Path]:
-    """The paths of the train states' parameters: within `params`, by those in the whole state."""
-    return {
-        leaf.path: path[1:]
-        for part, path, leaf in leaves_of(parts)
-        if part.is_like(TRAIN_STATE) and path[0] == "params"
-    }
-
-
-def is_counter(leaf: Leaf) -> bool:
-    """Whether the array holds whole numbers."""
-    return isinstance(leaf.value, int) or getattr(leaf.value, "dtype", None) in _COUNTER_DTYPES
-
-
-def weights_for(paths: Iterable[Path], place: Path, parts: list[Part]) -> dict[Path, Leaf]:
-    """The parameters that the optimizer at `place` knows by these paths, if the state has them."""
-    candidates: dict[Path, list[Leaf]] = {path: [] for path in paths}
-    for leaf in (leaf for part in parts for leaf in part.weights):
-        for ending in candidates.keys() & endings(leaf.path):
-            candidates[ending].append(leaf)
-    # Of several models, the nearest is that of this optimizer.
-    return {
-        path: min(leaves, key=lambda leaf: (-shared_depth(leaf.path, place), len(leaf.path)))
-        for path, leaves in candidates.items()
-        if leaves
-    }
-
-
-def _parts_of(state: Tree, like: list[Part]) -> list[Part]:
-    """Plain dicts may stand for the foreign states in `like`.
+def parts_of(state: Tree, like: Iterable[Part] = ()) -> list[Part]:
+    """The parts that hold arrays, outermost first. Dicts may stand for foreign states in `like`.
 
     Only declared fields are searched for further states, so a parameter that is named `mu` or
     `count` is never taken for one.
@@ -221,10 +165,45 @@ def _parts_of(state: Tree, like: list[Part]) -> list[Part]:
     for node in parts:
         if node.is_a(optax.MaskedState):
             inside = [parts[inner] for inner in walk(node.inside)]
-            scope = frozenset[Path]().union(*(part.held for part in inside))
+            scope = parameters_of(inside)
             for part in inside:
                 part.scope = scope
     return [part for part in parts.values() if part.leaves]
+
+
+def leaves_of(parts: Iterable[Part]) -> Iterator[tuple[Part, Path, Leaf]]:
+    """Every array, with its part and its path there."""
+    return ((part, path, leaf) for part in parts for path, leaf in part.leaves.items())
+
+
+def parameters_of(parts: Iterable[Part]) -> frozenset[Path]:
+    """The parameters for which any of the parts has an array."""
+    return frozenset(path for part in parts for path in part.parameters)
+
+
+def shown_parameters(fresh: list[Part], saved: list[Part]) -> tuple[Set[Path], Set[Path]]:
+    """The parameters of both states, as their weights or else their moments show them, or none."""
+    weights = [
+        {x.path[len(p.place) :] for p in parts if p.is_train_state for x in p.weights}
+        for parts in (fresh, saved)
+    ]
+    moments = [parameters_of(p for p in parts if not p.weights) for parts in (fresh, saved)]
+    ours, theirs = weights if all(weights) else moments
+    return (ours, theirs) if ours and theirs else (set(), set())
+
+
+def weights_for(parameters: Iterable[Path], place: Path, parts: list[Part]) -> dict[Path, Leaf]:
+    """The model's arrays that the optimizer at `place` knows by these paths, if there are any."""
+    candidates: dict[Path, list[Leaf]] = {path: [] for path in parameters}
+    for leaf in (leaf for part in parts for leaf in part.weights):
+        for ending in candidates.keys() & endings(leaf.path):
+            candidates[ending].append(leaf)
+    # Of several models, the nearest is that of this optimizer.
+    return {
+        path: min(leaves, key=lambda leaf: (-shared_depth(leaf.path, place), len(leaf.path)))
+        for path, leaves in candidates.items()
+        if leaves
+    }
 
 
 def _part_at(node: Node) -> Part:
@@ -234,8 +213,10 @@ def _part_at(node: Node) -> Part:
         if name not in node.kind.holders or (name in node.kind.parts and fields_of(child) is None)
     }
     found = [pair for name, child in own.items() for pair in arrays_in(child, (name,))]
-    found = found if node.fields else list(arrays_in(node.source))
-    leaves = {path: Leaf((*node.place, *path), array) for path, array in found}
+    leaves = {}
+    for path, array in found if node.fields else arrays_in(node.source):
+        whole_path = (*node.place, *path)
+        leaves[path] = Leaf(whole_path, array, (whole_path,))
     partitions = [outer for outer in node.outer if outer.is_a(optax.PartitionState)]
     labels = tuple(node.place[len(partition.place) + 1] for partition in partitions)
     return Part(node, node.kind, leaves, labels, frozenset(path[1:] for path in leaves if path[1:]))

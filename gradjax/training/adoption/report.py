@@ -2,15 +2,13 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterable
 from typing import NamedTuple
 
-from gradjax.core.optax_states import TRAIN_STATE
 from gradjax.core.trees import Path, name_of
-from gradjax.training.adoption.parts import Part
+from gradjax.training.adoption.parts import Part, leaves_of
+from gradjax.training.adoption.plan import Plan
 
 _MOST_LINES = 12
-_MOST_PATHS = 5
 
 
 class Entry(NamedTuple):
@@ -32,19 +30,11 @@ class Entry(NamedTuple):
         if part.is_essential(path):
             return cls(name, True, name)
         field = name_of((*part.place, *path[:1]))
-        if part.is_like(TRAIN_STATE):
+        if part.is_train_state:
             return cls(name, False, field)
         if path in part.settings:
             return cls(name, False, f"{field}: a setting")
         return cls(name, False, f"{name_of(part.place)}: {part.kind.title}")
-
-
-class Notes(dict[str, bool]):
-    """What the report says beyond its lists, and for each sentence whether it is a warning too."""
-
-    def add(self, text: str, warns: bool = False) -> None:
-        """Adds a note, unless it is there already."""
-        self[text] = warns
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,11 +75,16 @@ class AdoptionReport:
         return "\n".join([*text, *self._notes])
 
 
-def some_names(paths: Iterable[Path]) -> str:
-    """The first few paths, and the number of the others."""
-    names = list(map(name_of, paths))
-    more = f" and {len(names) - _MOST_PATHS} more" * (len(names) > _MOST_PATHS)
-    return ", ".join(names[:_MOST_PATHS]) + more
+def report_of(plan: Plan, saved: list[Part]) -> AdoptionReport:
+    """The report on a finished plan. `saved` are all the parts of the saved state."""
+    used = plan.used()
+    fresh = list(leaves_of(plan.fresh))
+    return AdoptionReport(
+        [name_of(leaf.path) for _, _, leaf in fresh if leaf.path in plan.sources],
+        [Entry.of(part, path) for part, path, leaf in fresh if leaf.path not in plan.sources],
+        [Entry.of(part, path) for part, path, leaf in leaves_of(saved) if leaf.path not in used],
+        tuple(dict.fromkeys(plan.notes)),
+    )
 
 
 def _listed(counts: Counter[str]) -> list[str]:

@@ -1,0 +1,93 @@
+"""What `adopt` has decided so far. Each of its steps reads this record and adds to it."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from dataclasses import field
+from typing import Any
+
+from gradjax.core.trees import Path, name_of
+from gradjax.training.adoption.arrays import misfit
+from gradjax.training.adoption.parts import Leaf, Part
+
+
+@dataclasses.dataclass
+class Plan:
+    """The two states, and what is to become of their arrays.
+
+    Attributes:
+        saved: The saved parts that are left to be carried over.
+        given_up: The saved arrays that a prefix in `allow_dropped` covers, or that `convert` drops.
+        values: The new values, by their fresh paths. All other arrays stay as in the fresh state.
+        sources: For the values that are carried over, the saved arrays that went into them.
+        reasons: Why some saved arrays cannot be carried over. They then count as essential.
+        notes: What the report says beyond its lists.
+        origins: For each fresh parameter, the saved ones from which `convert` takes its elements.
+        grown: The fresh parameters to which `convert` gives saved elements and others too.
+        keeps_leaves: Whether `convert` leaves each parameter in its place, where it may grow.
+        keeps_elements: Whether `convert` does no more than rearrange the elements.
+    """
+
+    fresh: list[Part]
+    saved: list[Part]
+    given_up: set[Path]
+    values: dict[Path, Any] = field(default_factory=dict)
+    sources: dict[Path, tuple[Path, ...]] = field(default_factory=dict)
+    reasons: dict[Path, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    origins: dict[Path, list[Path]] = field(default_factory=dict)
+    grown: set[Path] = field(default_factory=set)
+    keeps_leaves: bool = True
+    keeps_elements: bool = True
+
+    def runs(self) -> Iterator["Plan"]:
+        """Views of the plan: one for each of several train states, and one for all other parts."""
+        ours, theirs = (
+            {part.place for part in parts if part.is_train_state}
+            for parts in (self.fresh, self.saved)
+        )
+        places = sorted(ours & theirs) if len(ours | theirs) > 1 else []
+
+        def run_of(part: Part) -> Path | None:
+            return next((place for place in places if part.place[: len(place)] == place), None)
+
+        for run in [*places, None]:
+            fresh = [part for part in self.fresh if run_of(part) == run]
+            saved = [part for part in self.saved if run_of(part) == run]
+            yield dataclasses.replace(self, fresh=fresh, saved=saved)
+
+    def origins_of(self, parameter: Path) -> list[Path]:
+        """The saved parameters from which a fresh one comes."""
+        return self.origins.get(parameter, [parameter])
+
+    def used(self) -> set[Path]:
+        """The saved arrays that are carried over."""
+        return {path for paths in self.sources.values() for path in paths}
+
+    def gives_up(self, saved: Part) -> bool:
+        """Whether the user has given up the whole part."""
+        return all(leaf.path in self.given_up for leaf in saved.leaves.values())
+
+    def fits(self, fresh: Leaf, saved: Leaf) -> bool:
+        """Whether one can take the other's place. If not, the user must have given it up."""
+        fault = misfit(saved.value, fresh.value)
+        if fault and saved.path not in self.given_up:
+            raise ValueError(
+                f"'{name_of(saved.path)}' {fault} To start this array again, list a prefix of its "
+                "path in allow_dropped."
+            )
+        return not fault
+
+    def take(self, fresh: Leaf, saved: Leaf) -> None:
+        """Carries an array over."""
+        self.values[fresh.path] = saved.value
+        self.sources[fresh.path] = saved.sources
+
+    def refuse(self, saved: Iterable[Leaf], reason: str) -> None:
+        """Records why these arrays are not carried over."""
+        self.reasons |= {leaf.path: reason for leaf in saved}
+
+    def warn(self, note: str) -> None:
+        """Adds a note that is a warning too."""
+        self.notes.append(note)
+        self.warnings.append(note)

@@ -1,0 +1,95 @@
+"""What goes with the model's weights: their remainders, copies of them, and fp8 state."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradjax.core.fp8 import in_new_loss_scale
+from gradjax.core.loss_scale import LossScale
+from gradjax.core.numerics import widen
+from gradjax.core.sharding.types import is_readable, on_host
+from gradjax.core.trees import Path
+from gradjax.training.adoption.arrays import dtype_of
+from gradjax.training.adoption.parts import Leaf, Part, weights_for
+from gradjax.training.adoption.plan import Plan
+from gradjax.transforms.guard_state import GuardState
+from gradjax.transforms.rounding import formats
+from gradjax.transforms.rounding.master_weights import MASTER_WEIGHTS
+from gradjax.transforms.rounding.unprotected import is_narrow
+
+
+def join_remainders(plan: Plan, converts: bool) -> None:
+    """Makes one float32 array of a saved weight and its remainder, if the weight is to change."""
+    weights = [leaf.value for part in plan.fresh for leaf in part.weights]
+    has_room = _masters(plan.fresh) or not any(map(is_narrow, weights))
+    joins_all = converts and weights and has_room
+    joined: dict[Path, Leaf] = {}
+    for part in _masters(plan.saved):
+        ours = weights_for(part.parameters, part.place, plan.fresh)
+        for path, weight in weights_for(part.parameters, part.place, plan.saved).items():
+            if joins_all or (path in ours and dtype_of(ours[path].value) != dtype_of(weight.value)):
+                remainder = part.leaves["remainders", *path]
+                exact = jax.jit(formats.join)(widen(weight.value), remainder.value)
+                joined[weight.path] = Leaf(weight.path, exact, (weight.path, remainder.path))
+    spent = {leaf.sources[1] for leaf in joined.values()}
+    plan.saved = [
+        part.with_leaves({p: joined.get(x.path, x) for p, x in part.leaves.items()}).without(spent)
+        for part in plan.saved
+    ]
+
+
+def split_remainders(plan: Plan) -> None:
+    """Keeps the bits that a fresh 16-bit weight has no room for in its remainder."""
+    for part in _masters(plan.fresh):
+        for path, weight in weights_for(part.parameters, part.place, plan.fresh).items():
+            dtype = dtype_of(weight.value)
+            if weight.path in plan.sources and dtype_of(plan.values[weight.path]) != dtype:
+                exact = jnp.float32(plan.values[weight.path])
+                rounded, rest = jax.jit(formats.split, static_argnums=1)(exact, dtype)
+                plan.values[weight.path] = rounded.astype(dtype)
+                remainder = Leaf(weight.path, rest, plan.sources[weight.path])
+                plan.take(part.leaves["remainders", *path], remainder)
+
+
+def start_copies(plan: Plan) -> None:
+    """Gives the adopted weights to an optimizer that starts now, and begins with a copy of them."""
+    for part in plan.fresh:
+        for field in part.kind.copies:
+            copy = part.trees.get((field,), {})
+            for path, weight in weights_for(copy, part.place, plan.fresh).items():
+                if weight.path in plan.values:
+                    plan.values.setdefault(copy[path].path, plan.values[weight.path])
+
+
+def rescale_fp8_state(plan: Plan) -> None:
+    """Moves the fp8 state of one run into its new loss scale."""
+    factor = change_of_loss_scale(plan)
+    if factor is not None:
+        weights = {leaf.path for part in plan.fresh for leaf in part.weights}
+        carried = {path: plan.values[path] for path in weights & plan.sources.keys()}
+        plan.values |= in_new_loss_scale(carried, factor)
+
+
+def change_of_loss_scale(plan: Plan) -> Any:
+    """The factor from the saved loss scale of one run to the new one, if it is known to differ."""
+    old, new = _loss_scale(plan.saved, {}), _loss_scale(plan.fresh, plan.values)
+    if old is None or new is None or np.all(old == new):
+        return None
+    # Under `vmap`, each member has a loss scale and a vector of its own.
+    return (new / old)[..., None] if new.ndim or old.ndim else new / old
+
+
+def _loss_scale(parts: list[Part], values: dict[Path, Any]) -> np.ndarray | None:
+    """The run's loss scale. Without a guard it is unknown, since the loop may have its own."""
+    for part in parts:
+        if part.node.is_a(LossScale):
+            leaf = part.leaves["scale",]
+            scale = values.get(leaf.path, leaf.value)
+            return on_host(scale) if is_readable(scale) else None
+    return np.ones((), np.float32) if any(part.node.is_a(GuardState) for part in parts) else None
+
+
+def _masters(parts: list[Part]) -> list[Part]:
+    return [part for part in parts if part.kind is MASTER_WEIGHTS]
