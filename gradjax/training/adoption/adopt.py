@@ -96,9 +96,10 @@ def adopt(
     fresh_parts = parts_of(fresh)
     saved_parts = parts_of(saved, like=fresh_parts)
     _check_is_state(saved_parts)
-    plan = Plan(fresh_parts, saved_parts, dropping.given_up(allow_dropped, saved_parts))
+    given_up = dropping.given_up(allow_dropped, saved_parts)
+    plan = Plan(fresh_parts, saved_parts, given_up, converts=convert is not None)
 
-    weights.join_remainders(plan, converts=convert is not None)
+    weights.join_remainders(plan)
     conversion = None if convert is None else Conversion(convert, plan)
     if conversion:
         conversion.prepare()
@@ -116,6 +117,7 @@ def adopt(
 
 
 def _continue_run(run: Plan, conversion: Conversion | None) -> None:
+    """Matches the parts of one run, and takes or works out their arrays."""
     sources = match(run, batches.translated(run))
     if conversion:
         sources = {part: conversion.applied(part, source) for part, source in sources.items()}

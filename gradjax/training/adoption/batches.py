@@ -3,13 +3,12 @@
 import dataclasses
 
 import numpy as np
-import optax
 
 from gradjax.core.optax_states import MULTI_STEPS
 from gradjax.core.prefix import UNGROUPED
 from gradjax.core.registry import Kind
 from gradjax.core.sharding.types import on_host
-from gradjax.core.states import Node, walk
+from gradjax.core.states import walk
 from gradjax.core.trees import FP8_COLLECTION, Path, name_of
 from gradjax.training.adoption.arrays import misfit
 from gradjax.training.adoption.parts import Leaf, Part
@@ -52,7 +51,7 @@ def carry(plan: Plan, sources: dict[Part, Part]) -> None:
             for path, leaf in batch.items():
                 plan.take(part.leaves[path], leaf)
     for part in plan.saved:
-        if part.kind in (BATCH, MULTI_STEPS):
+        if part.kind in (BATCH, MULTI_STEPS) and part.gatherers:
             _note_outcome(plan, part)
 
 
@@ -104,27 +103,20 @@ def _has_other_fp8_state(plan: Plan) -> bool:
 
 def _note_outcome(plan: Plan, saved: Part) -> None:
     """Says that an open batch was dropped, or what that of `MultiSteps` relies on."""
-    gatherer = _gatherer(saved)
-    if gatherer.kind.gathered is None:
-        return
-    calls = np.max(on_host(gatherer.kind.gathered(gatherer.state)[0]))
-    batch = f"The open batch of {calls} call{'s' * int(calls > 1)} at {name_of(gatherer.place)}"
+    place = name_of(saved.gatherers[-1].place)
+    calls = np.max(on_host(saved.get("batch_calls" if saved.kind is BATCH else "mini_step")))
+    batch = f"The open batch of {calls} call{'s' * int(calls > 1)} at {place}"
     if calls and plan.used().isdisjoint(leaf.path for leaf in saved.open_batch.values()):
         plan.notes.append(f"{batch} was dropped, so its gradients are not applied.")
-    elif calls and gatherer.is_a(optax.MultiStepsState):
+    elif calls and saved.kind is MULTI_STEPS:
         plan.notes.append(
             f"{batch} goes on. That is right if both runs keep the mean (use_grad_mean) or both "
             f"the sum, and if a fresh optax.MultiSteps waits for more than {calls}."
         )
 
 
-def _gatherer(part: Part) -> Node:
-    """The wrapper whose batch the part holds."""
-    return part.node if part.node.kind.gathered or not part.node.outer else part.node.outer[-1]
-
-
 def _trackers(part: Part) -> list[NoiseScaleState]:
-    return [node.state for node in walk([_gatherer(part)]) if node.is_a(NoiseScaleState)]
+    return [node.state for node in walk(part.gatherers[-1:]) if node.is_a(NoiseScaleState)]
 
 
 def _renamed(part: Part, kind: Kind, names: dict[str, str]) -> Part:

@@ -90,8 +90,9 @@ def _about_other_subject(plan: Plan, fresh: Part, saved: Part) -> set[Path]:
         is_same &= not is_readable(subject) or are_equal(subject, saved.get(kind.subject))
         is_same &= plan.keeps_leaves
     elif fresh.has_figures_by_leaf:
+        # Figures whose leaves `convert` moves have been refused already.
         new, old = shown_parameters(plan.fresh, plan.saved)
-        is_same &= new == old and fresh.scope == saved.scope
+        is_same &= (plan.converts or new == old) and fresh.scope == saved.scope
     return set() if is_same else set(kind.about_subject or saved.leaves)
 
 

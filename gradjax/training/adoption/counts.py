@@ -114,8 +114,7 @@ def _spikes(parts: list[Part]) -> Any:
 
 def _gatherers(parts: list[Part]) -> list[Node]:
     """The wrappers that gather calls, outermost first."""
-    nodes = dict.fromkeys(node for part in parts for node in (*part.node.outer, part.node))
-    return [node for node in nodes if node.kind.gathered]
+    return list(dict.fromkeys(node for part in parts for node in part.gatherers))
 
 
 def _near(part: Part, parts: list[Part]) -> list[Part]:

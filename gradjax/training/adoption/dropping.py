@@ -48,7 +48,8 @@ def check(plan: Plan, saved: list[Part], state: Tree, allows_all: bool) -> None:
         return
     names = some_of(map(name_of, lost))
     on_keys = _advice_on_keys(state)
-    if (on_keys and not used) or _is_another_model(plan, saved):
+    only_schedules = all(part.is_schedule for part in lost.values())
+    if (on_keys and not used) or (not only_schedules and _is_another_model(plan, saved)):
         raise ValueError(
             "No saved parameter has a place in the fresh state, so the run would start from "
             f"nothing. The saved state has {names}. {on_keys or _USE_CONVERT}"
@@ -60,7 +61,7 @@ def check(plan: Plan, saved: list[Part], state: Tree, allows_all: bool) -> None:
         f"{names}."
     )
     has_multiplier = any(p.kind.schedule_count and not p.is_schedule for p in plan.fresh)
-    if has_multiplier and all(part.is_schedule for part in lost.values()):
+    if has_multiplier and only_schedules:
         raise ValueError(
             f"{fault} If the lr_multiplier of adaptive_batch takes over from that schedule, it "
             "goes on from the saved number of calls, and nothing is lost: pass "
@@ -76,7 +77,7 @@ def check(plan: Plan, saved: list[Part], state: Tree, allows_all: bool) -> None:
 
 def _is_another_model(plan: Plan, saved: list[Part]) -> bool:
     """Whether not one parameter has matched, although no `convert` was given."""
-    if plan.origins or any(x.path in plan.sources for part in plan.fresh for x in part.weights):
+    if plan.converts or any(x.path in plan.sources for part in plan.fresh for x in part.weights):
         return False
     # The moments in a partition need not show the whole model.
     fresh, saved = ([p for p in parts if p.scope is None] for parts in (plan.fresh, saved))

@@ -157,7 +157,8 @@ def _schedules_across_labels(plan: Plan, fresh: list[Part], saved: list[Part], o
             if heirs and (part in served or any(map(part.is_near, heirs))):
                 continue
             ours, theirs = _steered(part, plan.fresh), _steered(source, plan.saved)
-            if ours & theirs if ours and theirs else part.is_near(source):
+            are_known = ours and theirs
+            if ours & theirs or (not are_known and part.is_near(source)):
                 pairs.append((part, source))
     return pairs
 

@@ -99,6 +99,11 @@ class Part:
         return not any(node.kind.cls for node in (*self.node.outer, self.node))
 
     @property
+    def gatherers(self) -> list[Node]:
+        """The wrappers that gather calls, of those around it and itself, outermost first."""
+        return [node for node in (*self.node.outer, self.node) if node.kind.gathered]
+
+    @property
     def is_gathered(self) -> bool:
         """Whether it lies inside a wrapper that gathers calls, and so runs once for each batch."""
         return any(outer.kind.gathered for outer in self.node.outer)
@@ -120,7 +125,7 @@ class Part:
         """Whether `params` is a pair of trees, as with fp8 layers and under lookahead."""
         names = set(fields_of(self.node.fields["params"]) or ())
         looks_ahead = any(node.is_a(optax.LookaheadState) for node in walk(self.node.inside))
-        return names == ({"fast", "slow"} if looks_ahead else {"params", FP8_COLLECTION})
+        return names == {"params", FP8_COLLECTION} or (looks_ahead and names == {"fast", "slow"})
 
     def is_near(self, other: "Part") -> bool:
         """Whether they do not lie under two different labels of a partition."""

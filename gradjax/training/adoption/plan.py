@@ -17,6 +17,7 @@ class Plan:
     Attributes:
         saved: The saved parts that are left to be carried over.
         given_up: The saved arrays that a prefix in `allow_dropped` covers, or that `convert` drops.
+        converts: Whether the user has passed `convert`.
         values: The new values, by their fresh paths. All other arrays stay as in the fresh state.
         sources: For the values that are carried over, the saved arrays that went into them.
         reasons: Why some saved arrays cannot be carried over. They then count as essential.
@@ -30,6 +31,7 @@ class Plan:
     fresh: list[Part]
     saved: list[Part]
     given_up: set[Path]
+    converts: bool
     values: dict[Path, Any] = field(default_factory=dict)
     sources: dict[Path, tuple[Path, ...]] = field(default_factory=dict)
     reasons: dict[Path, str] = field(default_factory=dict)

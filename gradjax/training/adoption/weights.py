@@ -20,11 +20,11 @@ from gradjax.transforms.rounding.master_weights import MASTER_WEIGHTS
 from gradjax.transforms.rounding.unprotected import is_narrow
 
 
-def join_remainders(plan: Plan, converts: bool) -> None:
+def join_remainders(plan: Plan) -> None:
     """Makes one float32 array of a saved weight and its remainder, if the weight is to change."""
     weights = [leaf.value for part in plan.fresh for leaf in part.weights]
     has_room = _masters(plan.fresh) or not any(map(is_narrow, weights))
-    joins_all = converts and weights and has_room
+    joins_all = plan.converts and weights and has_room
     joined: dict[Path, Leaf] = {}
     for part in _masters(plan.saved):
         ours = weights_for(part.parameters, part.place, plan.fresh)
