@@ -263,3 +263,95 @@ def test_no_buffer_is_in_two_places():
         expected = jax.device_get(jax.tree.map(jnp.negative, state))
         negated = jax.jit(lambda state: jax.tree.map(jnp.negative, state), donate_argnums=0)
         identical(negated(state), expected)
+
+
+@pytest.mark.parametrize(
+    "params",
+    [{"head": PARAMS["head"]}, PARAMS | {"head": np.ones(4)}],
+    ids=["fewer leaves", "another shape"],
+)
+def test_no_piece_of_an_open_batch_goes_on_alone(params):
+    tx = optax.MultiSteps(SGD, 4)
+    fresh = tx.init(params)
+    state, report = gradjax.adopt(fresh, optax.tree.full_like(tx.init(PARAMS), 2))
+    identical(state, fresh._replace(gradient_step=jnp.int32(2)))
+    assert "open batch of 2 calls at <root> was dropped" in str(report)
+
+
+def test_pending_fp8_values_need_the_same_loss_scale_but_not_the_saved_parameters():
+    def fresh(scale, names=("output_grad_scale",)):
+        params = {"params": np.ones(2), FP8: {name: np.ones(1) for name in names}}
+        loss_scale = gradjax.static_loss_scale(scale)
+        return state_of(tx, params, gradjax.TrainState, loss_scale=loss_scale)
+
+    tx = gradjax.accumulate(SGD, 2)
+    saved = fresh(8.0).replace(opt_state=optax.tree.full_like(fresh(8.0).opt_state, 1))
+    identical(gradjax.adopt(fresh(8.0), saved.opt_state)[0].opt_state, saved.opt_state)
+    more = fresh(8.0, ("input_scale", "output_grad_scale"))
+    for other, source in [(fresh(16.0), saved), (more, saved.opt_state)]:
+        state, _ = gradjax.adopt(other, source)
+        identical(state.opt_state.pending_fp8, other.opt_state.pending_fp8)
+        assert state.opt_state.inner_state.batch.batch_calls == 0
+
+
+def test_an_adam_without_any_of_its_moments_starts_its_count():
+    saved = optax.tree.full_like(optax.adam(0.1).init(PARAMS), 5)
+    fresh = optax.adam(0.1).init({name: np.ones(4) for name in PARAMS})
+    identical(gradjax.adopt(fresh, saved, allow_dropped=["params"])[0], fresh)
+
+
+def test_b1_is_the_same_in_another_precision():
+    def schedule_free(dtype):
+        return optax.contrib.schedule_free_sgd(0.1, b1=0.9).init(jnp.ones(2, dtype))
+
+    for old, new in [(jnp.float32, jnp.bfloat16), (jnp.bfloat16, jnp.float32)]:
+        assert "z" in gradjax.adopt(schedule_free(new), schedule_free(old))[1].kept
+
+
+def test_rivals_match_by_their_places_inside_a_new_wrapper_but_not_in_others():
+    twice = optax.chain(optax.trace(0.5), optax.trace(0.9))
+    saved = tuple(optax.tree.full_like(own, value) for value, own in enumerate(twice.init(PARAMS)))
+    identical(gradjax.adopt(gradjax.track_layers(twice).init(PARAMS), saved)[0].inner_state, saved)
+    apart = optax.chain(optax.trace(0.5), SGD, optax.trace(0.9))
+    with pytest.raises(ValueError, match="ambiguous"):
+        gradjax.adopt(apart.init(PARAMS), saved)
+
+
+def test_a_schedule_that_is_added_under_a_label_starts_at_0():
+    schedule = optax.scale_by_schedule(RATE)
+    fresh = optax.chain(split(schedule, SGD), schedule).init(PARAMS)
+    state, _ = gradjax.adopt(fresh, optax.tree.full_like(schedule.init(PARAMS), 5))
+    assert jax.tree.leaves(state) == [0, 5]
+
+
+def test_a_label_keeps_its_own_moments_when_a_leaf_of_another_age_joins_it():
+    adam = optax.adam(0.1)
+    saved = jax.tree.map_with_path(
+        lambda path, x: x + (5 if "'a'" in str(path) else 3), split(adam, adam).init(PARAMS)
+    )
+    fresh = optax.partition({"a": adam}, dict.fromkeys(PARAMS, "a")).init(PARAMS)
+    with pytest.warns(UserWarning, match="moments of head start afresh.* 5 steps"):
+        state, _ = gradjax.adopt(fresh, saved, allow_dropped=True)
+    close(state.inner_states["a"].inner_state[0].mu, {"body": [5] * 3, "head": [0] * 3})
+
+
+def test_moments_that_are_given_up_follow_to_no_other_label():
+    fresh = state_of(split(ADAM))
+    state, _ = gradjax.adopt(fresh, trained(state_of(ADAM), 2), allow_dropped=["opt_state"])
+    identical(state.opt_state, fresh.opt_state)
+
+
+def test_training_the_other_half_of_a_model_is_no_other_model():
+    frozen = optax.set_to_zero()
+    fresh = split(ADAM, frozen).init(PARAMS)
+    saved = optax.tree.full_like(split(frozen, ADAM).init(PARAMS), 5)
+    identical(gradjax.adopt(fresh, saved, allow_dropped=True)[0], fresh)
+
+
+def test_a_batch_that_was_dropped_as_a_spike_is_no_update():
+    tx = gradjax.skip_spikes(SGD, window=2)
+    saved = trained(state_of(tx), 2)
+    saved = saved.apply_gradients(grads=jax.tree.map(lambda x: 1e6 * x, PARAMS))
+    assert (saved.step, gradjax.metrics(saved)["spikes"]) == (3, 1)
+    state, _ = gradjax.adopt(state_of(gradjax.stochastic_rounding(SGD)), saved)
+    assert state.opt_state.rounding_steps == 2

@@ -42,6 +42,10 @@ def unstacked(saved, fresh=None):
     return {"embed": saved["embed"], "first": {"w": first}, "second": {"w": second}}
 
 
+def swapped(saved, fresh=None):
+    return saved | {"first": saved["second"], "second": saved["first"]}
+
+
 def grown(saved, fresh):
     return saved | {"embed": jnp.concatenate([saved["embed"], fresh["embed"][4:]])}
 
@@ -222,9 +226,6 @@ class State(train_state.TrainState):
 
 
 def test_every_tree_of_the_form_is_converted_and_statistics_are_not_left_behind():
-    def swapped(saved, fresh):
-        return saved | {"first": saved["second"], "second": saved["first"]}
-
     statistics = {"first": {"mean": jnp.ones(4)}, "elsewhere": {"mean": jnp.ones(4)}}
     saved = State.create(
         apply_fn=None, params=PARAMS, tx=ADAMW, average=PARAMS, batch_stats=statistics
@@ -294,3 +295,98 @@ def test_states_that_convert_cannot_work_on():
     ]:
         with pytest.raises(ValueError, match=message):
             gradjax.adopt(fresh, saved, convert=lambda saved, fresh: saved)
+
+
+@pytest.mark.parametrize("has_groups", [False, True])
+def test_an_open_batch_is_one_sample_if_its_spread_cannot_be_shared_out(has_groups):
+    def without_embed(saved, fresh=None):
+        return {"first": saved["first"], "second": saved["second"]}
+
+    groups = {"embed": "a", "first": "a", "second": "b"} if has_groups else None
+    convert = swapped if has_groups else without_embed
+    tx = gradjax.accumulate(gradjax.track_noise_scale(groups=groups), 4)
+    saved = state_of(PARAMS, tx)
+    saved = saved.replace(
+        opt_state=saved.opt_state._replace(batch=optax.tree.full_like(saved.opt_state.batch, 2))
+    )
+    batch = gradjax.adopt(state_of(convert(PARAMS), tx), saved, convert=convert)[0].opt_state.batch
+    assert batch.batch_calls == 2
+    assert (set(batch.batch_samples.tolist()), set(batch.batch_deviation.tolist())) == ({1}, {0})
+
+
+def test_an_open_batch_is_dropped_if_convert_adds_a_leaf():
+    tx = gradjax.accumulate(optax.sgd(0.1), 4)
+    fresh = state_of(PARAMS | {"head": np.ones(2)}, tx)
+    saved = trained(state_of(PARAMS, tx), 0, 2)
+    _, report = gradjax.adopt(fresh, saved, convert=lambda saved, fresh: fresh | saved)
+    assert "open batch of 2 calls at opt_state was dropped" in str(report)
+
+
+def test_an_open_batch_is_dropped_if_convert_cannot_be_applied_to_it():
+    tx = optax.MultiSteps(optax.sgd(0.1), 4).gradient_transformation()
+    saved = state_of(PARAMS, tx)
+    # This batch has gathered the gradients of a part of the model alone.
+    saved = saved.replace(opt_state=optax.tree.full_like(tx.init({"embed": jnp.ones((4, 2))}), 2))
+    fresh = state_of({"first": PARAMS["first"]}, tx)
+    state, _ = gradjax.adopt(fresh, saved, convert=lambda saved, fresh: {"first": saved["first"]})
+    assert state.opt_state.mini_step == 0
+
+
+def test_the_figures_of_layers_start_again_if_convert_swaps_them():
+    state = state_of(PARAMS, gradjax.track_layers(optax.sgd(0.1)))
+    _, report = gradjax.adopt(state, state, convert=swapped)
+    assert "the figures of track_layers" in str(report).partition("Started")[2]
+
+
+def test_a_history_for_each_leaf_goes_on_if_convert_moves_none():
+    def run(**transforms):
+        tx = optax.chain(gradjax.scale_by_ema_norm(per_leaf=True), by_layer(**transforms))
+        return state_of(PARAMS, tx)
+
+    saved = run(embed=optax.set_to_zero(), layers=MOMENTUM)
+    fresh = run(embed=MOMENTUM, layers=MOMENTUM)
+    assert gradjax.adopt(fresh, saved, convert=lambda saved, fresh: saved)[1].dropped == []
+
+
+def test_a_leaf_that_convert_fills_gets_those_values():
+    fresh = state_of(PARAMS | {"head": np.ones(2)}, optax.sgd(0.1))
+    saved = state_of(PARAMS, optax.sgd(0.1))
+    state, _ = gradjax.adopt(fresh, saved, convert=lambda saved, _: saved | {"head": jnp.zeros(2)})
+    close(state.params["head"], [0, 0])
+
+
+def test_a_cast_to_float16_is_seen():
+    def convert(saved, fresh):
+        return saved | {"embed": saved["embed"].astype(jnp.float16)}
+
+    with pytest.raises(ValueError, match="'embed', or casts them"):
+        gradjax.adopt(state_of(PARAMS, ADAMW), state_of(PARAMS, ADAMW), convert=convert)
+
+
+def test_remainders_join_their_weights_only_where_the_fresh_state_has_room():
+    def convert(saved, fresh):
+        seen.add(saved["embed"].dtype.name)
+        return renamed(saved)
+
+    seen = set()
+    params = jax.tree.map(lambda x: x.astype(BF16), PARAMS)
+    tx = gradjax.master_weights(optax.sgd(0.1))
+    saved = state_of(params, tx)
+    # Each weight lies halfway between two values of bfloat16.
+    saved = saved.replace(opt_state=optax.tree.full_like(saved.opt_state, -(2**15)))
+    gradjax.adopt(state_of(renamed(params), tx), saved, convert=convert)
+    assert seen == {"float32"}
+    state, _ = gradjax.adopt(state_of(renamed(params), optax.sgd(0.1)), saved, convert=renamed)
+    identical(state.params, renamed(saved.params))
+
+
+def test_convert_gets_the_fast_and_the_slow_weights_one_at_a_time():
+    def run(params):
+        params = optax.LookaheadParams.init_synced(params)
+        return {"params": params, "opt_state": tx.init(params)}
+
+    tx = optax.lookahead(MOMENTUM, 2, 0.5)
+    state, _ = gradjax.adopt(
+        optax.tree.full_like(run(renamed(PARAMS)), 0), run(PARAMS), convert=renamed
+    )
+    identical(state["params"], run(renamed(PARAMS))["params"])

@@ -142,7 +142,7 @@ class Conversion:
         ours = {path: leaf.value for path, leaf in fresh.items()}
         dtypes = [set(map(dtype_of, tree.values())) for tree in (theirs, ours)]
         has_holes = len(saved) < len(self.saved.arrays) or len(fresh) < len(self.fresh.arrays)
-        if has_holes or dtypes[0] != dtypes[1]:
+        if has_holes or dtypes[0] != dtypes[1] or np.dtype(np.int16) in dtypes[0]:
             # In float32, `convert` can join any two arrays, and loses no bit of either.
             theirs, ours = _widened(theirs), _widened(ours)
         result = self._call(theirs, ours)
