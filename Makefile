@@ -36,7 +36,7 @@ test-newest: .venv-newest/ready
 test-oldest: .venv-oldest/ready
 	GRADJAX_REQUIRE_TORCH=1 .venv-oldest/bin/$(PYTEST)
 
-# It downloads distilgpt2 and Flan-T5 small, which the other tests never do.
+# It downloads distilgpt2 and Flan-T5, which the other tests never do.
 test-pretrained: .venv/ready
 	.venv/bin/pytest -s tests/examples/pretrained.py tests/examples/pretrained_overflow.py
 

@@ -1,32 +1,77 @@
-"""The overflow example on the real Flan-T5 small. `make test-pretrained` runs it."""
+"""The overflow example on the real Flan-T5. `make test-pretrained` runs it."""
 
 import linecache
+import warnings
+from typing import NamedTuple
+
+import pytest
 
 import find_overflow
+from finetune_gpt2 import model_folder
 from tests.helpers import close
 
-# These come from T5EncoderModel in transformers 5.27.1, in float32 and on the same texts.
-TORCH_OUTPUTS = {
-    (0, 3): [-0.139924, 0.041472, 0.021794, 0.031019],
-    (1, 5): [-0.252853, 0.036235, 0.078906, -0.081415],
-}
-# Block 6 is the first whose product with `wo` passes 65504. It does so first at this index.
-TORCH_INDEX = (0, 1, 6)
-TORCH_LARGEST = 198129.7
+
+class Reference(NamedTuple):
+    """What T5EncoderModel of transformers 5.27.1 gives in float32 on the same texts.
+
+    `block` is the first whose product with `wo` passes 65504. It does so first at `index`, and
+    reaches `largest`.
+    """
+
+    name: str
+    outputs: dict
+    block: int
+    index: tuple
+    largest: float
 
 
-def test_the_encoder_is_that_of_torch():
-    output = find_overflow.in_float32(*find_overflow.load(find_overflow.MODEL, find_overflow.TEXTS))
-    for position, expected in TORCH_OUTPUTS.items():
+SMALL = Reference(
+    name=find_overflow.MODEL,
+    outputs={
+        (0, 3): [-0.139924, 0.041472, 0.021794, 0.031019],
+        (1, 5): [-0.252853, 0.036235, 0.078906, -0.081415],
+    },
+    block=6,
+    index=(0, 1, 6),
+    largest=198129.7,
+)
+BASE = Reference(
+    name="google/flan-t5-base",
+    outputs={
+        (0, 3): [-0.054910, 0.014963, 0.067918, 0.127520],
+        (1, 5): [-0.215770, 0.234976, 0.141298, -0.217492],
+    },
+    block=1,
+    index=(0, 8, 190),
+    largest=127489.1,
+)
+
+
+@pytest.fixture(scope="module")
+def model():
+    """The example's own model, or the next size if that one cannot be fetched."""
+    try:
+        model_folder(SMALL.name)
+    except SystemExit as error:
+        warnings.warn(f"The tests use {BASE.name}, after this {error}", stacklevel=1)
+        return BASE
+    return SMALL
+
+
+def test_the_encoder_is_that_of_torch(model):
+    output = find_overflow.in_float32(*find_overflow.load(model.name, find_overflow.TEXTS))
+    for position, expected in model.outputs.items():
         close(output[position][:4], expected, rtol=0, atol=1e-4)
 
 
-def test_the_overflow_is_found_and_repaired():
-    before, after, error = find_overflow.main([])
+def test_the_overflow_is_found_and_repaired(model):
+    before, after, error = find_overflow.main(["--model", model.name])
     origin = before.origin
     assert (origin.cause, origin.operation, origin.dtype) == ("overflow", "dot_general", "float16")
-    assert (origin.layer, origin.iteration, origin.index) == ("params/blocks/wo", (6,), TORCH_INDEX)
+    assert (origin.layer, origin.iteration) == ("params/blocks/wo", (model.block,))
+    assert origin.index == model.index
     assert '@ weights["wo"]' in linecache.getline(origin.file, origin.line)
-    close(before.peaks[0].largest, TORCH_LARGEST, rtol=0.01)
+    [peak] = [peak for peak in before.peaks if peak.line == origin.line]
+    close(peak.largest, model.largest, rtol=0.01)
     assert after.origin is None
     assert error < 0.01
