@@ -68,11 +68,13 @@ def apply_gradients(
     params, new_opt_state = run_transform(optimizer.tx, call, opt_state)
 
     decision = decision_of(new_opt_state, opt_state)
-    statistics = _statistics_after(decision.dropped, state_of(model), stats, opt_state)
+    # A call of weight 0 only flushes a batch, and its `stats` may be all zeros.
+    has_data = stats is None or stats.weight is None or stats.weight != 0
+    statistics = _statistics_after(decision.dropped & has_data, state_of(model), stats, opt_state)
     nnx.update(model, params, *statistics)
     fp8_variables = state_of(model, is_fp8)
     assigned = fp8.state_leaves(fp8_variables)
-    assigned = select(decision.dropped, assigned, assigned | new_fp8_state)
+    assigned = select(~decision.dropped & has_data, assigned | new_fp8_state, assigned)
     assigned = fp8.in_new_loss_scale(assigned, scale_growth(opt_state, new_opt_state))
     nnx.update(model, with_leaves(fp8_variables, assigned))
     nnx.update(optimizer.opt_state, state_of(new_opt_state))

@@ -272,6 +272,24 @@ def test_under_nnx_it_follows_the_loss_scale_and_a_dropped_call_leaves_it():
         assert by_name(nnx.state(model, Fp8Variable))["input_amax_history"].max() == 1
 
 
+def test_under_nnx_the_zeros_that_flush_a_batch_are_not_assigned():
+    model, optimizer = nnx_pair(gradjax.accumulate(optax.sgd(0.0), 2), nnx.Param)
+
+    @nnx.jit
+    def short_batch(model, optimizer):
+        grad_fn = gradjax.nnx.value_and_grad(lambda m, x: m(x).mean())
+        _, grads, stats = grad_fn(model, 3 * ONES, state=optimizer)
+        gradjax.nnx.apply_gradients(model, optimizer, grads, stats=stats)
+        zeros, empty = optax.tree.zeros_like((grads, stats))
+        extra_args = {"flush": True}
+        gradjax.nnx.apply_gradients(model, optimizer, zeros, stats=empty, extra_args=extra_args)
+
+    short_batch(model, optimizer)
+    assert gradjax.metrics(optimizer)["updated"]
+    state = by_name(nnx.state(model, Fp8Variable))
+    assert (state["input_amax_history"].max(), state["input_scale"][0]) == (3, 1)
+
+
 def test_the_update_of_flax_cannot_train_it_unseen():
     wrt = (nnx.Param, Fp8Variable)
     model, optimizer = nnx_pair(optax.adam(0.1), wrt)
