@@ -156,6 +156,12 @@ def test_bf16_moments_take_six_bytes_and_still_decay():
     close(f64(adam.nu["narrow"]).mean(), 0.001 * 0.999**199, 2e-3)
 
 
+def test_a_wide_leaf_keeps_wide_moments_beside_a_narrow_one_of_its_name():
+    params = {"bias": jnp.ones(4, BF16), "norm": {"bias": jnp.ones(4)}}
+    nu = WRAPPERS["moments"](optax.adam(0.1)).init(params).inner_state[0].nu
+    assert (nu["bias"].dtype, nu["norm"]["bias"].dtype) == (BF16, jnp.float32)
+
+
 @pytest.mark.filterwarnings("ignore:Sharding info not provided")
 @pytest.mark.parametrize("name", WRAPPERS)
 def test_a_resumed_run_and_one_in_nnx_are_the_same_bit_for_bit(name, tmp_path):

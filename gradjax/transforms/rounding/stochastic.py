@@ -104,7 +104,7 @@ class _StochasticRounding(Rounding):
     def start(self, params: Tree) -> StochasticRoundingState:
         inner_state = self.start_inner(params)
         leaves = gradients(inner_state)
-        moments = self._moments(narrow_leaves(params), inner_state)
+        moments = self._moments(params, inner_state)
         stored = {path: leaves[path].astype(jnp.bfloat16) for path in moments}
         return StochasticRoundingState(jnp.zeros((), jnp.uint32), with_leaves(inner_state, stored))
 
@@ -114,7 +114,7 @@ class _StochasticRounding(Rounding):
     def inner_step(
         self, update: Callable[[Tree], Any], params: Tree, state: StochasticRoundingState
     ) -> Any:
-        owners = self._moments(narrow_leaves(params), state.inner_state)
+        owners = self._moments(params, state.inner_state)
         if not owners:
             return update(state.inner_state)
         noise = self._noise(
@@ -169,13 +169,15 @@ class _StochasticRounding(Rounding):
 
         return noise
 
-    def _moments(self, narrow: Leaves, inner_state: Tree) -> dict[Path, Path]:
+    def _moments(self, params: Tree, inner_state: Tree) -> dict[Path, Path]:
         """The arrays that are stored in bfloat16, each with the parameter whose shape it has."""
+        narrow = narrow_leaves(params)
+        paths = gradients(params).keys()
         found = {}
         for path, leaf in gradients(inner_state).items() if self.narrows_state else ():
-            owner = next((end for end in endings(path) if end in narrow), None)
+            owner = next((end for end in endings(path) if end in paths), None)
             # Where the parameters are one scalar, no path tells a moment from a hyperparameter.
-            if owner is not None and leaf.shape == narrow[owner].shape and (owner or leaf.ndim):
+            if owner in narrow and leaf.shape == narrow[owner].shape and (owner or leaf.ndim):
                 found[path] = owner
         return found
 
