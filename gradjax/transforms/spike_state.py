@@ -84,6 +84,18 @@ def _decision(state: SpikeState) -> Decision:
     return Decision(dropped=skipped, after_spike=skipped, drops=state.spike_skipped_steps)
 
 
+def _not_watching(state: SpikeState) -> Incident | None:
+    """A norm that it has accepted is in its window, unless its batch was cut short."""
+    if state.norm_window.window_length or state.spike_skipped or not state.spike_grad_norm:
+        return None
+    return Incident(
+        0,
+        "skip_spikes cannot see a spike yet, because flush= has cut every batch short.\n"
+        "Such batches enter no window. Let `every` end the usual batch, and flush only the last "
+        "one of an epoch.",
+    )
+
+
 def _last_spike(node: Node) -> Incident | None:
     """What `skip_spikes` itself knows. A `track_layers` that has recorded the spike knows more."""
     state = node.state
@@ -115,7 +127,7 @@ for _cls in SPIKE_STATES:
         flow=Flow.WRAPS,
         metrics=_metrics,
         decision=_decision,
-        incident=_last_spike,
+        incident=lambda node: _last_spike(node) or _not_watching(node.state),
     )
 
 

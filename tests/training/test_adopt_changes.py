@@ -355,3 +355,35 @@ def test_a_batch_that_was_dropped_as_a_spike_is_no_update():
     assert (saved.step, gradjax.metrics(saved)["spikes"]) == (3, 1)
     state, _ = gradjax.adopt(state_of(gradjax.stochastic_rounding(SGD)), saved)
     assert state.opt_state.rounding_steps == 2
+
+
+JUDGED = gradjax.skip_spikes(SGD, window=4, threshold=1.0)
+
+
+def after_two_batches_of_eight():
+    """Their norms are 1 and 3, so the bar for spikes is 2 + √2."""
+    tx = gradjax.accumulate(JUDGED, 8)
+    grads = np.repeat(np.float32([1, 3]), 8)
+    return jax.lax.scan(lambda state, x: (tx.update(x, state)[1], None), tx.init(0.0), grads)[0]
+
+
+@pytest.mark.parametrize(
+    ("tx", "calls", "rise"),
+    [
+        (gradjax.accumulate(JUDGED, 2), 2, 2),
+        (gradjax.accumulate(JUDGED, 8), 8, 1),
+        (gradjax.accumulate(JUDGED, 9), 9, 1),
+        (gradjax.adaptive_batch(JUDGED, max_every=8), 2, 2),
+    ],
+)
+def test_the_bar_for_spikes_rises_with_the_root_of_a_smaller_batch(tx, calls, rise):
+    state, _ = gradjax.adopt(tx.init(0.0), after_two_batches_of_eight())
+    update = jax.jit(tx.update)
+    for _ in range(calls):
+        _, state = update(1.0, state)
+    close(gradjax.metrics(state)["skip_threshold"], rise * (2 + np.sqrt(2)))
+
+
+def test_a_skip_spikes_that_has_left_its_batches_gets_a_note():
+    _, report = gradjax.adopt(JUDGED.init(0.0), after_two_batches_of_eight())
+    assert "now judges single calls by the norms of whole batches" in str(report)

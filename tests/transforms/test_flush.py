@@ -108,6 +108,58 @@ def test_a_last_call_with_few_examples_is_no_spike_either():
         assert seen["updated"][-1] == updated
 
 
+@pytest.mark.parametrize(
+    ("last", "flush", "updated"), [(6, True, True), (7, True, False), (6, False, False)]
+)
+def test_a_flushed_batch_with_all_its_calls_may_be_short_too(last, flush, updated):
+    tx = gradjax.accumulate(gradjax.skip_spikes(optax.sgd(1.0), window=4, threshold=1.0), 2)
+    # The bar is 2 + √2. A batch of weight 16 in place of 64 may have twice that.
+    values = [-1, -1, -3, -3, -last, -last]
+    _, seen = drive(tx, values, [32, 32, 32, 32, 15, 1], [False] * 5 + [flush])
+    assert seen["updated"][-1] == updated
+
+
+def test_explain_says_when_every_batch_has_been_short():
+    tx = gradjax.accumulate(gradjax.skip_spikes(optax.sgd(1.0), window=4), 3)
+    blind, _ = drive(tx, [1] * 6, 1, [False, True] * 3)
+    assert gradjax.explain(blind).startswith("skip_spikes cannot see a spike yet")
+    watching, _ = drive(tx, [1] * 6, 1, [False] * 4 + [True] * 2)
+    assert gradjax.explain(watching) == gradjax.explain(tx.init(0.0)) == "No step has been dropped."
+
+
+def test_a_ramp_that_the_loop_sets_keeps_skip_spikes_watching():
+    judged = gradjax.skip_spikes(optax.sgd(1.0), window=4, threshold=1.0)
+    tx = optax.inject_hyperparams(gradjax.accumulate)(judged, every=1)
+    update = jax.jit(tx.update)
+    state = tx.init(0.0)
+    steps = []
+    for every, grad in [(1, 1.0), (2, 3.0), (2, 3.0), (2, 4.0), (2, 4.0)]:
+        step, state = update(grad, optax.tree.set(state, every=jnp.int32(every)))
+        steps.append(step)
+    close(np.array(steps), [-1, 0, -3, 0, 0])
+    assert gradjax.metrics(state)["spikes"] == 1
+
+
+def test_zeros_that_flush_a_spike_leave_the_statistics_of_an_nnx_model_alone():
+    model = nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0))
+    tx = gradjax.accumulate(gradjax.skip_spikes(optax.sgd(0.0), window=4), 2)
+    optimizer = nnx.Optimizer(model, gradjax.skip_nonfinite(tx), wrt=nnx.Param)
+    grad_fn = gradjax.nnx.value_and_grad(lambda model, x, size: size * model(x).mean())
+
+    @nnx.jit
+    def call(model, optimizer, size, flush):
+        _, grads, stats = grad_fn(model, jnp.full((2, 1), 4.0), size, state=optimizer)
+        gradjax.nnx.apply_gradients(model, optimizer, grads, stats=stats)
+        zeros, empty = optax.tree.zeros_like((grads, stats))
+        extra_args = {"flush": flush}
+        gradjax.nnx.apply_gradients(model, optimizer, zeros, stats=empty, extra_args=extra_args)
+
+    for size in [1.0, 1.0, 2.0, 2.0, 99.0]:
+        call(model, optimizer, size, size > 2)
+    assert gradjax.metrics(optimizer)["spikes"] == 1
+    close((model.mean[0], model.var[0]), (4 - 4 / 2**5, 1 / 2**5))
+
+
 @pytest.mark.parametrize("mode", MAPS)
 def test_devices_flush_together_and_members_of_a_vmap_alone(mode):
     tx = gradjax.accumulate(optax.sgd(1.0), 3)

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from gradjax.core.registry import is_from_optax
+from gradjax.core.registry import Rank, is_from_optax
 from gradjax.core.sharding.types import is_readable, on_host
 from gradjax.core.trees import Path, name_of, some_of
 from gradjax.training.adoption.arrays import are_equal, loses_squares
@@ -41,6 +41,12 @@ def carry(plan: Plan, fresh: Part, saved: Part) -> None:
     if not fresh.weights:
         _warn_of_changed_moments(plan, fresh, saved, leaves)
         _warn_of_new_moments(plan, fresh, leaves)
+    if fresh.node.rank is Rank.SPIKES and saved.is_gathered and not fresh.is_gathered:
+        plan.notes.append(
+            f"The skip_spikes at {name_of(fresh.place) or 'the top'} now judges single calls by "
+            "the norms of whole batches. If a call has fewer examples than a batch had, healthy "
+            "ones may be dropped until its window has caught up."
+        )
 
 
 def _check_binding_settings(fresh: Part, saved: Part) -> None:

@@ -25,7 +25,6 @@ from gradjax.transforms.batching.gathering import Gathered, Gathering
 from gradjax.transforms.noise.estimate import SteeringNoiseState
 from gradjax.transforms.noise.tracker import Tracker
 from gradjax.transforms.noise.transforms import AdaScaleState
-from gradjax.transforms.spike_state import with_batch_size
 from gradjax.transforms.wrapping.call import Call
 
 # An update closes this share of the gap between the logarithms of the batch and of its target.
@@ -92,8 +91,9 @@ def adaptive_batch(
 
         (every / min_every) ** power * lr_multiplier(calls)
 
-    The loop, the data loader and the compiled step stay as they are. It reports what `accumulate`
-    does, and `noise_scale`.
+    A batch that `flush=` cuts short has its own number of calls in place of `every` there. The
+    loop, the data loader and the compiled step stay as they are. It reports what `accumulate` does,
+    and `noise_scale`.
 
     Args:
         tx: The optimizer, with a constant learning rate that suits a batch of `min_every` calls.
@@ -172,14 +172,12 @@ class _AdaptiveBatch(Gathering):
         gathered = self.gather(call, state, every, fewest_calls, multiplier_for)
 
         steering, exact_every = optax.tree.where(
-            gathered.updated & (gathered.calls >= every),
+            gathered.updated & ~gathered.is_short,
             self._steered(state, gathered),
             (state.steering, state.exact_every),
         )
-        next_every = self._rounded(exact_every)
-        return gathered.output, gathered.state._replace(
-            batch_counts=gathered.state.batch_counts._replace(calls_per_update=next_every),
-            inner_state=with_batch_size(gathered.state.inner_state, every, next_every),
+        resized = self.with_every(gathered.state, self._rounded(exact_every))
+        return gathered.output, resized._replace(
             steering=steering,
             exact_every=exact_every,
             accepted_calls=counted(state.accepted_calls, gathered.accepted),

@@ -33,6 +33,7 @@ from gradjax.core.trees import (
 from gradjax.transforms.batching.addition import Addition, with_every_leaf
 from gradjax.transforms.batching.batch import Batch, BatchCounts
 from gradjax.transforms.noise.estimate import NoiseScaleState
+from gradjax.transforms.spike_state import with_batch_size
 from gradjax.transforms.wrapping import context
 from gradjax.transforms.wrapping.agreement import agreed_flag, agreed_norm
 from gradjax.transforms.wrapping.branching import branch, zeros
@@ -48,6 +49,7 @@ class Gathered(NamedTuple):
         stats: Those of the whole batch, even if the calls had none.
         accepted: Whether this call was added to the batch.
         updated: Whether it completed a batch that was not dropped.
+        is_short: Whether it flushed a batch that is smaller than the usual one.
         calls: The calls in the batch, this one included if it was accepted.
     """
 
@@ -57,6 +59,7 @@ class Gathered(NamedTuple):
     stats: GradientStats
     accepted: Array
     updated: Array
+    is_short: Array
     calls: Array
 
 
@@ -72,6 +75,14 @@ class Gathering(Wrapper):
 
     def rows_wanted(self, grads: Tree, state: Any, outer: Layout) -> None:
         """Of a single call only the total is needed: the transforms inside see the mean."""
+
+    def with_every(self, state: Any, every: Array) -> Any:
+        """The state for batches of `every` calls from now on."""
+        counts = state.batch_counts
+        return state._replace(
+            batch_counts=counts._replace(calls_per_update=every),
+            inner_state=with_batch_size(state.inner_state, counts.calls_per_update, every),
+        )
 
     def gather(
         self,
@@ -91,6 +102,8 @@ class Gathering(Wrapper):
             multiplier_for: Takes `calls` and `accepted` as in `Gathered`, and gives the factor for
                 the updates, if there is one.
         """
+        # The state may have been saved with another number of calls in a batch.
+        state = self.with_every(state, every)
         layout = context.layout_for(self.layout)
         peers = layout.peers(call.grads)
         norm = agreed_norm(self.measure(call, state), peers)
@@ -111,9 +124,12 @@ class Gathering(Wrapper):
         is_full = accepted & (batch.batch_calls >= every)
         facts = BatchFacts(multiplier_for(batch.batch_calls, accepted))
         flush = agreed_flag(call.extra_args, "flush", peers)
+        is_short = jnp.zeros((), bool)
         if flush is not None:
             is_full |= flush & call.proceeds & finite & (batch.batch_calls > 0)
-            facts = facts._replace(shortfall=_shortfall(batch, state.batch_counts, every))
+            shortfall = jnp.where(flush, _shortfall(batch, state.batch_counts, every), 1.0)
+            facts = facts._replace(shortfall=shortfall)
+            is_short = shortfall > 1
 
         means = gradients(batch.batch_mean)
         grads = with_leaves(call.grads, {path: means[path] for path in addition.leaves})
@@ -144,7 +160,8 @@ class Gathering(Wrapper):
             batch_counts=call.if_it_arrived(counts, old),
             inner_state=inner_state,
         )
-        return Gathered(output, state, whole_batch, stats, accepted, updated, batch.batch_calls)
+        calls = batch.batch_calls
+        return Gathered(output, state, whole_batch, stats, accepted, updated, is_short, calls)
 
     def _measure_if(
         self, is_full: Array, grads: Tree, inner_state: Tree, squares: Squares | None
@@ -188,7 +205,7 @@ def _shortfall(batch: Batch, counts: BatchCounts, every: Array) -> Array:
     """How many times larger a full batch would be. The last call of an epoch is often small too."""
     in_calls = divide(float32(every), float32(batch.batch_calls))
     in_weight = divide(counts.last_batch_weight, batch.batch_weight)
-    return jnp.where(in_calls > 1, jnp.maximum(in_calls, in_weight), 1.0)
+    return jnp.maximum(jnp.maximum(in_calls, in_weight), 1.0)
 
 
 def _split_axes(layout: Layout, call: Call, addition: Addition) -> dict[Path, Axes]:
