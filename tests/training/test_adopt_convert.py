@@ -267,6 +267,10 @@ def test_state_of_another_form_must_be_given_up(tx, field):
             lambda saved, fresh: renamed(saved) | {"tokens": 2 * saved["embed"]},
             "computes.*'tokens'",
         ),
+        (
+            lambda saved, fresh: renamed(saved) | {"tokens": saved["embed"] - 1e-3},
+            "computes.*'tokens'",
+        ),
         (lambda saved, fresh: optax.tree.cast(renamed(saved), BF16), "casts them"),
         (lambda saved, fresh: fresh, "passes on no saved parameter"),
         ({"embed": "tokens"}, "must be a function"),
@@ -378,6 +382,23 @@ def test_remainders_join_their_weights_only_where_the_fresh_state_has_room():
     assert seen == {"float32"}
     state, _ = gradjax.adopt(state_of(renamed(params), optax.sgd(0.1)), saved, convert=renamed)
     identical(state.params, renamed(saved.params))
+
+
+def test_a_renamed_master_weight_loses_no_bit_beside_a_leaf_that_stays_narrow():
+    narrow = jax.tree.map(lambda x: x.astype(BF16), PARAMS)
+    masters = state_of(narrow, gradjax.master_weights(optax.sgd(0.1)))
+    saved, _ = gradjax.adopt(masters, {"params": PARAMS})
+    fresh = blank(state_of(renamed(narrow | {"embed": PARAMS["embed"]}), optax.sgd(0.1)))
+    state, report = gradjax.adopt(fresh, saved, convert=renamed)
+    identical(state.params, renamed(narrow | {"embed": PARAMS["embed"]}))
+    assert report.dropped == ["opt_state/remainders/first/w", "opt_state/remainders/second/w"]
+
+
+def test_the_report_does_not_say_that_the_counters_of_the_guard_are_lost():
+    tx = gradjax.skip_nonfinite(ADAMW)
+    _, report = gradjax.adopt(state_of(renamed(PARAMS), tx), state_of(PARAMS, tx), convert=renamed)
+    assert str(report).count("opt_state/guard: its record of each leaf (2 arrays)") == 2
+    assert "counters" not in str(report)
 
 
 def test_convert_gets_the_fast_and_the_slow_weights_one_at_a_time():

@@ -72,12 +72,12 @@ def adopt(
         convert: For a model whose tree has changed. `convert(saved_tree, fresh_tree)` returns the
             saved values in the form of the fresh tree. It may move, copy, drop or fill elements,
             but not compute with them, and should take new elements from the fresh tree. It is
-            called on the parameters and on each tree of their form, such as a moment, and once on
-            a tree of marks that shows where it takes each parameter. Its trees are whole, with
-            zeros in the holes of a partition. They hold bare arrays, without the boxes of Flax, and
-            16-bit ones come as float32 where dtypes differ or there are remainders. It cannot be
-            applied to factored moments, batch statistics, fp8 state or a history for each leaf. If
-            it moves their parameters, `allow_dropped` must cover them.
+            called on the parameters and on each tree of their form, such as a moment, and first on
+            marks and on zeros, which show what it does. Its trees are whole, with zeros in the
+            holes of a partition. They hold bare arrays, without the boxes of Flax, and 16-bit ones
+            come as float32 where dtypes differ or there are remainders. It cannot be applied to
+            factored moments, batch statistics, fp8 state or a history for each leaf. If it moves
+            their parameters, `allow_dropped` must cover them.
 
     Returns:
         The state, and a report with the lists of paths `kept`, `started` and `dropped`. Its text
@@ -99,10 +99,11 @@ def adopt(
     given_up = dropping.given_up(allow_dropped, saved_parts)
     plan = Plan(fresh_parts, saved_parts, given_up, converts=convert is not None)
 
-    weights.join_remainders(plan)
     conversion = None if convert is None else Conversion(convert, plan)
     if conversion:
         conversion.prepare()
+    else:
+        weights.join_remainders(plan)
     for run in plan.runs():
         _continue_run(run, conversion)
     weights.start_copies(plan)

@@ -1,7 +1,8 @@
 """`convert`: bringing the saved parameters, and each tree of their form, into the fresh form.
 
-A first call, on a tree of marks, shows where `convert` takes each parameter. The weights are then
-converted at once. Moments wait for the match, which finds their fresh counterparts.
+A call on a tree of marks shows where `convert` takes each parameter, and one on zeros whether it
+adds anything. The weights are then converted at once. Moments wait for the match, which finds their
+fresh counterparts.
 """
 
 import dataclasses
@@ -20,6 +21,7 @@ from gradjax.training.adoption.arrays import dtype_of
 from gradjax.training.adoption.forms import Form, full_like
 from gradjax.training.adoption.parts import Leaf, Part, leaves_of
 from gradjax.training.adoption.plan import Plan
+from gradjax.training.adoption.weights import join_remainders
 from gradjax.transforms.rounding.unprotected import endings
 
 # Each saved parameter is marked with an odd number above this one. float32 holds those exactly, and
@@ -52,15 +54,18 @@ class Conversion:
     def prepare(self) -> None:
         """Carries the weights over, and leaves in the plan the saved arrays that may match."""
         plan = self.plan
-        changed = self._find_origins()
+        changed, filled = self._find_origins()
+        self._check_adds_nothing(filled)
+        join_remainders(plan)
+        self.saved = Form("saved", plan.saved)
         targets: dict[Path, list[Path]] = {path: [] for path in self.saved.arrays}
         for path, origins in plan.origins.items():
             for origin in origins:
                 targets[origin].append(path)
         dropped = {path for path in targets if not targets[path]}
-        is_filled = plan.grown or not all(plan.origins.values())
+        has_new_elements = plan.grown or not all(plan.origins.values())
         sizes = {sum(map(np.size, form.arrays.values())) for form in (self.saved, self.fresh)}
-        plan.keeps_elements = len(sizes) == 1 and not (dropped or is_filled)
+        plan.keeps_elements = len(sizes) == 1 and not (dropped or has_new_elements)
         self._set_aside(dropped, changed)
 
         settled = set(plan.reasons)
@@ -83,8 +88,12 @@ class Conversion:
                     leaves |= {(*name, *path): leaf for path, leaf in converted.items()}
         return saved.with_leaves(leaves)
 
-    def _find_origins(self) -> set[Path]:
-        """Calls `convert` on marks and zeros. Returns the parameters that it does not pass on."""
+    def _find_origins(self) -> tuple[set[Path], list[Path]]:
+        """Calls `convert` on marks.
+
+        Returns the saved parameters that it does not pass on, and the fresh ones that it fills with
+        values of its own.
+        """
         plan = self.plan
         marks = {_FIRST_MARK + 2.0 * n + 1: path for n, path in enumerate(self.saved.arrays)}
         marked = {
@@ -100,16 +109,23 @@ class Conversion:
                 "convert passes on no saved parameter, so the run would start from nothing. It is "
                 "called as convert(saved_tree, fresh_tree), and must return values of the first."
             )
-        if invented := [name_of(path) for path in result if _INVENTED in found[path]]:
+        if filled := [path for path in result if _INVENTED in found[path]]:
             plan.warn(
-                f"convert fills {some_of(invented)} with values of its own, which the moments get "
-                "too. Take new elements from its second argument, the fresh tree."
+                f"convert fills {some_of(map(name_of, filled))} with values of its own, which the "
+                "moments get too. Take new elements from its second argument, the fresh tree."
             )
         plan.grown = {path for path in result if 0 < len(plan.origins[path]) < len(found[path])}
         changed = {path for path in marked if result.get(path) is not marked[path]}
         grown_in_place = {path for path in plan.grown if plan.origins[path] == [path]}
         plan.keeps_leaves = changed <= grown_in_place and self.fresh.arrays.keys() <= marked.keys()
-        return changed
+        return changed, filled
+
+    def _check_adds_nothing(self, filled: list[Path]) -> None:
+        """A small term, such as noise, is rounded away beside a mark, but shows beside a zero."""
+        zeros = {p: full_like(self.fresh.beside(x), 0) for p, x in self.saved.arrays.items()}
+        for path, array in self._call(zeros, {}).items():
+            if self.plan.origins[path] and path not in filled and array.any():
+                raise _computes(path)
 
     def _set_aside(self, dropped: set[Path], changed: set[Path]) -> None:
         """Gives up what `convert` drops, and refuses what it would have to change but cannot."""
@@ -213,13 +229,17 @@ def _values_in(path: Path, array: Any, marks: Collection[float]) -> list[float]:
     while is_there:
         values.append(float(value))
         if values[-1] not in marks and values[-1] not in (0, _INVENTED):
-            raise ValueError(
-                f"convert computes with the saved values for '{name_of(path)}', or casts them, "
-                "which would spoil the moments. It may only move, copy, drop or fill elements. "
-                "adopt itself casts to the fresh dtypes."
-            )
+            raise _computes(path)
         value, is_there = _next_value(array, values[-1])
     return values
+
+
+def _computes(path: Path) -> ValueError:
+    return ValueError(
+        f"convert computes with the saved values for '{name_of(path)}', or casts them, which would "
+        "spoil the moments. It may only move, copy, drop or fill elements. adopt itself casts to "
+        "the fresh dtypes."
+    )
 
 
 @jax.jit

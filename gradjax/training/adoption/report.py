@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections import Counter
+from collections.abc import Collection
 from typing import NamedTuple
 
 from gradjax.core.trees import Path, name_of
@@ -24,14 +25,20 @@ class Entry(NamedTuple):
     line: str
 
     @classmethod
-    def of(cls, part: Part, path: Path) -> "Entry":
-        """Essential arrays and a train state's fields get a line each, other parts one in all."""
+    def of(cls, part: Part, path: Path, carried: Collection[Path]) -> "Entry":
+        """Essential arrays and a train state's fields get a line each, other parts one in all.
+
+        `carried` are the arrays of the same state that are carried over.
+        """
         name = name_of(part.leaves[path].path)
         if part.is_essential(path):
             return cls(name, True, name)
         field = name_of((*part.place, *path[:1]))
         if part.is_train_state:
             return cls(name, False, field)
+        is_about_leaves = path in part.kind.about_subject
+        if is_about_leaves and any(leaf.path in carried for leaf in part.leaves.values()):
+            return cls(name, False, f"{name_of(part.place)}: its record of each leaf")
         if path in part.settings:
             return cls(name, False, f"{field}: a setting")
         return cls(name, False, f"{name_of(part.place)}: {part.kind.title}")
@@ -77,14 +84,17 @@ class AdoptionReport:
 
 def report_of(plan: Plan, saved: list[Part]) -> AdoptionReport:
     """The report on a finished plan. `saved` are all the parts of the saved state."""
-    used = plan.used()
-    fresh = list(leaves_of(plan.fresh))
     return AdoptionReport(
-        [name_of(leaf.path) for _, _, leaf in fresh if leaf.path in plan.sources],
-        [Entry.of(part, path) for part, path, leaf in fresh if leaf.path not in plan.sources],
-        [Entry.of(part, path) for part, path, leaf in leaves_of(saved) if leaf.path not in used],
+        [name_of(leaf.path) for _, _, leaf in leaves_of(plan.fresh) if leaf.path in plan.sources],
+        _left_out(plan.fresh, plan.sources),
+        _left_out(saved, plan.used()),
         tuple(dict.fromkeys(plan.notes)),
     )
+
+
+def _left_out(parts: list[Part], carried: Collection[Path]) -> list[Entry]:
+    leaves = leaves_of(parts)
+    return [Entry.of(part, path, carried) for part, path, x in leaves if x.path not in carried]
 
 
 def _listed(counts: Counter[str]) -> list[str]:

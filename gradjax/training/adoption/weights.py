@@ -1,5 +1,6 @@
 """What goes with the model's weights: their remainders, copies of them, and fp8 state."""
 
+from collections import defaultdict
 from typing import Any
 
 import jax
@@ -17,19 +18,20 @@ from gradjax.training.adoption.plan import Plan
 from gradjax.transforms.guard_state import GuardState
 from gradjax.transforms.rounding import formats
 from gradjax.transforms.rounding.master_weights import MASTER_WEIGHTS
-from gradjax.transforms.rounding.unprotected import is_narrow
 
 
 def join_remainders(plan: Plan) -> None:
     """Makes one float32 array of a saved weight and its remainder, if the weight is to change."""
-    weights = [leaf.value for part in plan.fresh for leaf in part.weights]
-    has_room = _masters(plan.fresh) or not any(map(is_narrow, weights))
-    joins_all = plan.converts and weights and has_room
+    joins_all = plan.converts and _masters(plan.fresh) and any(p.weights for p in plan.fresh)
     joined: dict[Path, Leaf] = {}
     for part in _masters(plan.saved):
-        ours = weights_for(part.parameters, part.place, plan.fresh)
+        new_dtypes = defaultdict(set)
+        ours = weights_for(plan.origins or part.parameters, part.place, plan.fresh)
+        for path, weight in ours.items():
+            for origin in plan.origins_of(path):
+                new_dtypes[origin].add(dtype_of(weight.value))
         for path, weight in weights_for(part.parameters, part.place, plan.saved).items():
-            if joins_all or (path in ours and dtype_of(ours[path].value) != dtype_of(weight.value)):
+            if joins_all or new_dtypes[path] - {dtype_of(weight.value)}:
                 remainder = part.leaves["remainders", *path]
                 exact = jax.jit(formats.join)(widen(weight.value), remainder.value)
                 joined[weight.path] = Leaf(weight.path, exact, (weight.path, remainder.path))
