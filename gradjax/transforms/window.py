@@ -7,6 +7,7 @@ from jax import Array
 
 from gradjax.core import checks
 from gradjax.core.numerics import divide, float32, root
+from gradjax.core.registry import declare
 
 
 class Window(NamedTuple):
@@ -74,3 +75,6 @@ class Window(NamedTuple):
         below = ordered[jnp.floor(place).astype(jnp.int32)]
         above = ordered[jnp.ceil(place).astype(jnp.int32)]
         return below + (above - below) * (place % 1)
+
+
+declare(Window, "a window of the latest values")

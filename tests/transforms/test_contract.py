@@ -225,6 +225,19 @@ def test_lowers_for_accelerators(name, tx, platform):
     assert not re.search(r"stablehlo\.(reduce|add|multiply|divide|sqrt)\b.*f64>", text)
 
 
+def test_a_restored_state_reads_as_the_live_one(name, tx):
+    live = alone(name)[1]
+    if name != "monitor":
+        live = gradjax.skip_nonfinite(tx).init(PARAMS)._replace(inner_state=live)
+    restored = serialization.msgpack_restore(serialization.to_bytes(live))
+    expected = gradjax.metrics(live)
+    if name in ("p_norm", "moe"):
+        # These save the fields of a plain clip, whose norm would repeat the guard's.
+        del expected["inner_state/grad_norm"]
+    chex.assert_trees_all_equal(gradjax.metrics(restored), expected)
+    assert gradjax.explain(restored) == gradjax.explain(live)
+
+
 def test_state_round_trips_and_leaves_optax_its_names(name, tx):
     state = alone(name)[1]
     identical(serialization.from_bytes(tx.init(PARAMS), serialization.to_bytes(state)), state)
