@@ -105,6 +105,12 @@ def stats_in(extra_args: dict[str, Any]) -> GradientStats | None:
     return stats
 
 
+def has_no_weight(stats: Any) -> Array:
+    """Whether these are the `stats` of a call without data, such as one that only flushes."""
+    weight = stats.weight if isinstance(stats, GradientStats) else None
+    return jnp.asarray(weight is not None and weight == 0)
+
+
 def preconditioning(preconditioner: Tree, tree: Tree) -> Callable[[Leaves], Leaves]:
     """A function that divides leaves of `tree` by their part of `preconditioner`, if any."""
     divisors = per_leaf("preconditioner", preconditioner, tree)

@@ -11,7 +11,7 @@ from jax import Array
 
 from gradjax.core import fp8
 from gradjax.core.decision import decision_of
-from gradjax.core.gradient_stats import GradientStats
+from gradjax.core.gradient_stats import GradientStats, has_no_weight
 from gradjax.core.loss_scale import scale_growth
 from gradjax.core.numerics import counted
 from gradjax.core.states import find, map_nodes
@@ -69,7 +69,7 @@ def apply_gradients(
 
     decision = decision_of(new_opt_state, opt_state)
     # A call of weight 0 only flushes a batch, and its `stats` may be all zeros.
-    has_data = stats is None or stats.weight is None or stats.weight != 0
+    has_data = ~has_no_weight(stats)
     statistics = _statistics_after(decision.dropped & has_data, state_of(model), stats, opt_state)
     nnx.update(model, params, *statistics)
     fp8_variables = state_of(model, is_fp8)

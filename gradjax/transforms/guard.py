@@ -9,7 +9,8 @@ import optax
 from jax import Array, lax
 
 from gradjax.core import checks, fp8
-from gradjax.core.decision import decision_of
+from gradjax.core.decision import Decision, decision_of
+from gradjax.core.gradient_stats import has_no_weight
 from gradjax.core.loss_scale import LossScale
 from gradjax.core.norms.measurement import measure
 from gradjax.core.norms.rows import whole_leaves
@@ -165,7 +166,9 @@ class SkipNonfinite(Wrapper):
                 lambda _: _overflowed_leaves(call, peers, last.overflow_leaves.size),
             ),
         )
-        streak = _streak(guard.consecutive_skips, finite, inner_state, new_inner_state)
+        inner = decision_of(new_inner_state, inner_state)
+        has_no_data = has_no_weight(call.extra_args.get("stats"))
+        streak = _streak(guard.consecutive_skips, finite, inner, has_no_data)
         diverged = guard.diverged | (streak >= as_count(self.max_consecutive_skips))
         if loss_scale is not None:
             loss_scale = optax.tree.where(spares_scale, loss_scale, loss_scale.update(finite))
@@ -227,14 +230,13 @@ def _overflowed_leaves(call: Call, peers: Axes, count: int) -> Array:
     return lax.map(lambda flag: collectives.pmax(flag, peers), flags.astype(jnp.int32)) > 0
 
 
-def _streak(streak: Array, finite: Array, inner_before: Tree, inner_after: Tree) -> Array:
+def _streak(streak: Array, finite: Array, inner: Decision, has_no_data: Any) -> Array:
     """The drops in a row after this call.
 
     An update ends a streak. A call that is only kept ends one of overflows, but not one of spikes:
-    under `accumulate`, most calls between two spikes are kept.
+    under `accumulate`, most calls between two spikes are kept. One without data ends neither.
     """
-    inner = decision_of(inner_after, inner_before)
-    held = jnp.where(inner.kept & inner.after_spike, streak, 0)
+    held = jnp.where(inner.kept & (inner.after_spike | has_no_data), streak, 0)
     return jnp.where(~finite | inner.dropped, optax.safe_increment(streak), held)
 
 

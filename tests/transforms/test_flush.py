@@ -129,15 +129,20 @@ def test_explain_says_when_every_batch_has_been_short():
 
 def test_a_ramp_that_the_loop_sets_keeps_skip_spikes_watching():
     judged = gradjax.skip_spikes(optax.sgd(1.0), window=4, threshold=1.0)
-    tx = optax.inject_hyperparams(gradjax.accumulate)(judged, every=1)
-    update = jax.jit(tx.update)
-    state = tx.init(0.0)
-    steps = []
-    for every, grad in [(1, 1.0), (2, 3.0), (2, 3.0), (2, 4.0), (2, 4.0)]:
-        step, state = update(grad, optax.tree.set(state, every=jnp.int32(every)))
-        steps.append(step)
-    close(np.array(steps), [-1, 0, -3, 0, 0])
-    assert gradjax.metrics(state)["spikes"] == 1
+    step = jax.jit(lambda state, grads: state.apply_gradients(grads=grads))
+    tx = gradjax.accumulate(judged, 1)
+    state = step(gradjax.TrainState.create(apply_fn=None, params=jnp.zeros(()), tx=tx), 1.0)
+    state = state.replace(tx=gradjax.accumulate(judged, 2))
+    for grad in [3.0, 3.0, 4.0, 4.0]:
+        state = step(state, grad)
+    assert (state.params, gradjax.metrics(state)["spikes"]) == (-4, 1)
+
+
+def test_a_flush_that_finds_nothing_to_apply_does_not_end_a_streak_of_overflows():
+    tx = gradjax.skip_nonfinite(gradjax.accumulate(optax.sgd(1.0), 3), max_consecutive_skips=3)
+    values = [np.nan, np.nan, 0, np.nan]
+    assert drive(tx, values, [1, 1, 0, 1], [False, True, True, False])[1]["diverged"][-1]
+    assert not drive(tx, values, 1, [False] * 4)[1]["diverged"][-1]
 
 
 def test_zeros_that_flush_a_spike_leave_the_statistics_of_an_nnx_model_alone():
