@@ -5,6 +5,7 @@ import enum
 import functools
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -193,12 +194,19 @@ class Contents:
                 is_zero[name_of(path[:-1] or path)].append(is_old and zeros)
         groups = [group for group, flags in is_zero.items() if all(flags)]
         has_partition = any(node.is_a(optax.PartitionState) for node in walk(self.nodes))
+        idle = []
         for node in walk(self.nodes):
             for group in node.kind.idle_groups(node.state) if node.kind.idle_groups else ():
                 # In a partition, a group without moments is frozen on purpose.
-                if not has_partition and group.rstrip("/0123456789") not in groups:
-                    groups.append(group)
-        return list(dict.fromkeys(groups))
+                is_trained = not has_partition or _is_in_one_of(group, is_zero)
+                if is_trained and not _is_in_one_of(group, groups):
+                    idle.append(group)
+        return list(dict.fromkeys(groups + idle))
+
+
+def _is_in_one_of(group: str, modules: Iterable[str]) -> bool:
+    """Whether the group is one of the modules, or one of the layers that they stack."""
+    return any(re.fullmatch(rf"{re.escape(module)}(/\d+)*", group) for module in modules)
 
 
 def _content_of(array: Any, depth: int) -> np.ndarray:

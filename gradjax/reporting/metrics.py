@@ -1,5 +1,6 @@
 """Collecting what the parts of a state say about themselves."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -90,14 +91,18 @@ def _of_all_inside(outermost: Node) -> dict[str, Any]:
     """The figures that do not depend on how the wrappers in the outermost one are nested."""
     decision = decision_of(outermost)
     values = {"dropped": decision.dropped}
+    batch_norms = []
     for node in walk([outermost]):
         if node.rank is Rank.SPIKES and node.kind.decision:
             values["spikes"] = values.get("spikes", 0) + node.kind.decision(node.state).drops
-        if node.kind.gathered:
-            # Of nested batches, the innermost is the one that the optimizer gets.
+        # Of nested batches, the innermost is the one that the optimizer gets.
+        if node.kind.gathered and not any(inner.kind.gathered for inner in walk(node.inside)):
             values["updated"] = decision.applied
             values["batch_loss"] = node.kind.gathered(node.state)[1]
-            values["batch_grad_norm"] = _batch_norm(node)
+            batch_norms.append(_batch_norm(node))
+    # Each group of a partition may gather its own part of the gradients.
+    if measured := [norm for norm in batch_norms if norm is not None]:
+        values["batch_grad_norm"] = functools.reduce(jnp.hypot, measured)
     return {key: value for key, value in values.items() if value is not None}
 
 

@@ -13,7 +13,8 @@ def reset_guard(state: Tree, *, scale: Scalar | None = None) -> Tree:
 
     It also clears what would set the mark again at once: the streak of dropped steps, and the loss
     scale's note that it reached its minimum. The totals and the record for `explain` stay. For
-    NNX, keep the result: `optimizer = reset_guard(optimizer)`.
+    NNX, keep the result: `optimizer = reset_guard(optimizer)`. fp8 state has to follow a new
+    `scale`, so pass a model that has any too: `model, optimizer = reset_guard((model, optimizer))`.
 
     Args:
         state: A `TrainState`, an optax state, an `nnx.Optimizer` or any tree that holds one, live

@@ -135,6 +135,13 @@ def test_one_stacked_layer_without_a_gradient_is_named():
     assert "gradient: w/1." in gradjax.explain(after(state, 6, {"w": jnp.array([1.0, 0, 1])}))
 
 
+def test_such_a_layer_is_named_under_a_partition_unless_it_is_frozen():
+    tx = optax.partition({0: optax.adam(0.1), 1: optax.set_to_zero()}, {"w": 0, "frozen": 1})
+    grads = {"w": jnp.array([1.0, 0, 1]), "frozen": jnp.zeros(2)}
+    state = state_of(gradjax.track_layers(tx, stacked=True), grads)
+    assert "gradient: w/1." in gradjax.explain(after(state, 6, grads))
+
+
 def test_each_member_of_a_vmap_is_looked_at():
     def run(grad, weight):
         state = state_of(params=spoiled(ONES, weight), max_consecutive_skips=9)

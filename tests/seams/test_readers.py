@@ -143,6 +143,21 @@ def test_the_batch_norm_is_reported_only_where_it_is_measured():
         assert "batch_grad_norm" not in gradjax.metrics(state_of(gradjax.accumulate(tx, 2)))
 
 
+def test_the_batch_norm_is_that_of_all_groups_of_a_partition():
+    gathered = gradjax.accumulate(spikes(SGD), 1)
+    state = state_of(optax.partition({0: gathered, 1: gathered}, [0, 1]), [0.0, 0.0])
+    state = jax.jit(state.apply_gradients)(grads=[4.0, 3.0])
+    close(gradjax.metrics(state)["batch_grad_norm"], 5)
+
+
+@pytest.mark.parametrize("flush", [False, True])
+def test_a_restored_skip_spikes_without_a_spike_is_explained(flush):
+    state = state_of(gradjax.accumulate(spikes(SGD), 2))
+    state = jax.jit(state.apply_gradients)(grads=PARAMS, extra_args={"flush": flush})
+    text = gradjax.explain(serialization.msgpack_restore(serialization.to_bytes(state)))
+    assert text.startswith("skip_spikes cannot see a spike" if flush else "No step has been")
+
+
 def test_the_batch_loss_is_weighted():
     state = state_of(gradjax.accumulate(SGD, 2), 1.0)
     for batch in (jnp.full(1, 8.0), jnp.full(3, 4.0)):

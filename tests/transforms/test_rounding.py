@@ -299,6 +299,18 @@ def test_the_guard_warns_of_weights_that_would_stall_or_be_rounded_twice(tx, com
     assert ("round their updates away" in gradjax.explain(state)) == ("'narrow'" in str(complaint))
 
 
+def test_a_weight_that_a_mask_leaves_without_a_wrapper_is_named():
+    params = {"a": jnp.ones(2, BF16), "b": jnp.ones(2, BF16)}
+    first = optax.masked(MASTER, {"a": True, "b": False})
+    second = optax.masked(ADAMW, {"a": False, "b": True})
+    with (
+        pytest.warns(UserWarning, match="'b' will be trained in bfloat16"),
+        pytest.warns(UserWarning, match="If their two masks share no parameter"),
+    ):
+        state = state_of(params, optax.chain(first, second))
+    assert "round their updates away: params/b." in gradjax.explain(state)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -57,7 +57,7 @@ def leaf_norms(
         sharded_over: As in `global_norm`. Give a stacked leaf its full `PartitionSpec`.
         stacked: A prefix tree, or a function from `tree` to one: true where `scan` stacked layers
             on an axis, or the number of such axes where scans are nested. Those leaves get a norm
-            for each layer.
+            for each layer. If `shard_map` splits the layers, every device gets all their norms.
         stack_axis: The place of that axis, or of the first of them. MaxText has it at 1.
 
     Examples:

@@ -41,15 +41,23 @@ def warn_if_unprotected(state: Tree, params: Tree) -> None:
 def unprotected(nodes: list[Node], params: Mapping[Path, Any]) -> list[Path]:
     """Those of `params` that the optimizer with this state trains without a rounding wrapper."""
     narrow = [path for path, leaf in params.items() if is_narrow(leaf)]
-    if not any(node.is_a(optax.PartitionState) for node in walk(nodes)):
-        return [] if any(node.rank is Rank.ROUNDING for node in walk(nodes)) else narrow
+    roundings = [node for node in walk(nodes) if node.rank is Rank.ROUNDING]
+    has_partition = any(node.is_a(optax.PartitionState) for node in walk(nodes))
+    if not has_partition and not any(map(is_masked, roundings)):
+        return [] if roundings else narrow
     # Only its moments show where in a partition a leaf is trained. A frozen one has none.
     trained = {
         path
         for node, path, _ in moments_in(nodes)
+        if has_partition or is_masked(node)
         if not any(outer.rank is Rank.ROUNDING for outer in node.outer)
     }
     return [path for path in narrow if not trained.isdisjoint(endings(path))]
+
+
+def is_masked(node: Node) -> bool:
+    """Whether the transform sees only some of the parameters."""
+    return any(outer.is_a(optax.MaskedState) for outer in node.outer)
 
 
 def moments_in(nodes: list[Node]) -> Iterator[tuple[Node, Path, Path]]:

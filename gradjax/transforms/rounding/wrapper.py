@@ -14,11 +14,16 @@ from gradjax.core.numerics import divide, widen
 from gradjax.core.registry import Flow, Order, Rank
 from gradjax.core.states import Node, followers
 from gradjax.core.trees import Leaves, Tree, gradients, with_leaves
-from gradjax.transforms.rounding.unprotected import is_narrow
+from gradjax.transforms.rounding.unprotected import is_masked, is_narrow
 from gradjax.transforms.wrapping import context
 from gradjax.transforms.wrapping.call import BatchFacts, Call
 from gradjax.transforms.wrapping.parcels import with_parcels
 from gradjax.transforms.wrapping.wrapper import Wrapper, as_wide_as, run_optimizer, with_extra_args
+
+_UNLESS_APART = (
+    "If their two masks share no parameter, no harm is done, and optax.partition says so without "
+    "this warning."
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -96,12 +101,14 @@ def facts_of_a_rounding(name: str) -> dict[str, Any]:
             return None
         place = "/".join((changers or around)[0].place)
         relation = "follows" if changers else "wraps"
-        return (
+        text = (
             f"The transform whose state is at '{place}' {relation} {name}. It works on updates "
             "that are already rounded, and any factor makes the weights freeze or move too far. "
             "Put schedules, weight decay, inject_hyperparams and apply_if_finite inside: "
             f"gradjax.{name}(optax.chain(...))."
         )
+        may_be_apart = changers and changers[0].is_a(optax.MaskedState) and is_masked(node)
+        return f"{text} {_UNLESS_APART}" if may_be_apart else text
 
     order = Order(Rank.ROUNDING, name, may_wrap=tuple(Rank))
     return {"inner": ("inner_state",), "order": order, "flow": Flow.WRAPS, "warning": warning}
