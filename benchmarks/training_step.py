@@ -28,6 +28,8 @@ from examples import byte_lm, gpt2
 
 # One step in ten also takes the norms of the weights and updates.
 CYCLE = 10
+# XLA for CPUs gets fresh pages for its temporaries at each call, which a step in calls pays for.
+IN_CALLS = "bare, with a call of MultiSteps for each microbatch"
 
 
 class Task(NamedTuple):
@@ -78,15 +80,15 @@ def report(args: argparse.Namespace) -> None:
     for name in args.models:
         task = MODELS[name]()
         title = f"{task.title} tokens in {task.microbatches} microbatches"
-        start_table(title, ["", "ms", "÷ bare", "temporaries ÷ bare"])
+        start_table(title, ["", "ms", "÷ bare", "÷ bare in calls", "temporaries ÷ bare"])
         field = {who: _contender(task, *case) for who, case in _cases(task, args.brief)}
         # A second contender that runs the same program shows how sharp the measurement is.
         field["bare, again"] = field["bare"].twin()
         seconds = race_in_cycles(field, args.rounds, CYCLE)
         for who, contender in field.items():
             temporaries = contender.temporary_bytes / field["bare"].temporary_bytes
-            time = ratio(seconds[who], seconds["bare"], digits=3)
-            row([who, milliseconds(seconds[who]), time, f"{temporaries:.3f}"])
+            times = [ratio(seconds[who], seconds[peer], digits=3) for peer in ("bare", IN_CALLS)]
+            row([who, milliseconds(seconds[who]), *times, f"{temporaries:.3f}"])
 
 
 def _contender(task: Task, step: Callable[..., Any], state: Any, calls: int = 1) -> Contender:
@@ -139,7 +141,7 @@ def _cases(task: Task, brief: bool) -> list[tuple[str, tuple]]:
     multi_steps = flax_state(task.params, optax.MultiSteps(ADAMW, every))
     cases = [
         ("bare", (bare_step, flax_state(task.params, ADAMW))),
-        ("bare, with a call of MultiSteps for each microbatch", (bare_call, multi_steps, every)),
+        (IN_CALLS, (bare_call, multi_steps, every)),
         ("loss scale, guard and clip", ours(CHAIN)),
         ("and skip_spikes and the noise scale", ours(tracked)),
         ("and track_layers", ours(layers)),
@@ -149,4 +151,4 @@ def _cases(task: Task, brief: bool) -> list[tuple[str, tuple]]:
         ),
         ("the same with adaptive_batch", ours(adaptive, in_calls=True)),
     ]
-    return [cases[0], cases[-1]] if brief else cases
+    return [*cases[:2], cases[-1]] if brief else cases
