@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from gradjax.core.decision import Decision
-from gradjax.core.numerics import float32, shown_threshold
+from gradjax.core.numerics import divide, float32, shown_threshold
 from gradjax.core.registry import Flow, Incident, Order, Rank, declare
 from gradjax.core.states import Node, map_nodes
 from gradjax.core.trees import Tree
@@ -131,17 +131,26 @@ for _cls in SPIKE_STATES:
     )
 
 
-def with_batch_size(state: Tree, size: Array, next_size: Array) -> Tree:
+def with_batch_size(state: Tree, size: Array, next_size: Array, may_swing: bool = False) -> Tree:
     """Tells each `skip_spikes` in `state` that its batches change their size.
 
     A batch's norm rises by at most the root of the factor by which the batch shrinks. From three
     calls to two that is 22%, which would look like a spike however slowly it was approached. So
     the norms in the window rise by as much.
+
+    If the size `may_swing` up and down, those rises would pile up until no spike is seen. The mean
+    of the window then rises no further than its latest norm does.
     """
     rise = jnp.sqrt(jnp.maximum(float32(size) / float32(next_size), 1.0))
 
     def raised(spikes: SpikeState) -> SpikeState:
-        window = spikes.norm_window._replace(window_values=rise * spikes.norm_window.window_values)
+        window = spikes.norm_window
+        factor = rise
+        if may_swing:
+            latest = window.window_values[window.window_cursor - 1]
+            needed = divide(rise * latest, window.mean_and_deviation()[0])
+            factor = jnp.where(needed > 1, jnp.minimum(needed, rise), 1.0)
+        window = window._replace(window_values=factor * window.window_values)
         return spikes._replace(norm_window=window)
 
     return map_nodes(raised, state, SPIKE_STATES)

@@ -351,3 +351,20 @@ def test_a_value_fn_is_refused_only_where_it_is_called():
     sam = optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.1), opaque_mode=True)
     with pytest.raises(ValueError, match="cannot pass grad_fn= on"):
         once(gradjax.accumulate(sam, 2), w, w, grad_fn=lambda w, _: w)
+
+
+def spikes_among(every, grads):
+    tx = gradjax.accumulate(gradjax.skip_spikes(optax.sgd(1.0), window=64, robust=True), every)
+    state, _ = jax.lax.scan(lambda s, x: (tx.update(x, s)[1], None), tx.init(grads[0]), grads)
+    return gradjax.metrics(state)["spikes"]
+
+
+def test_batches_that_a_schedule_shrinks_are_no_spikes():
+    noise = np.random.default_rng(0).standard_normal((8 * 40 + 2 * 20, 500), np.float32)
+    assert spikes_among(lambda updates: jnp.where(updates < 40, 8, 2), noise) == 0
+
+
+def test_a_spike_is_seen_while_a_schedule_swings():
+    noise = np.random.default_rng(0).standard_normal((6 * 50, 500), np.float32)
+    noise[-2:] *= 4
+    assert spikes_among(lambda updates: 4 - 2 * (updates % 2), noise) == 1

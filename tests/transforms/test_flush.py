@@ -119,6 +119,12 @@ def test_a_flushed_batch_with_all_its_calls_may_be_short_too(last, flush, update
     assert seen["updated"][-1] == updated
 
 
+def test_a_flushed_batch_of_nearly_the_usual_weight_enters_the_window():
+    tx = gradjax.accumulate(gradjax.skip_spikes(optax.sgd(1.0), window=8), 1)
+    state, _ = drive(tx, [1, 2, 3], [100, 99, 98], [True] * 3)
+    assert state.inner_state.norm_window.window_length == 3
+
+
 def test_explain_says_when_every_batch_has_been_short():
     tx = gradjax.accumulate(gradjax.skip_spikes(optax.sgd(1.0), window=4), 3)
     blind, _ = drive(tx, [1] * 6, 1, [False, True] * 3)

@@ -121,9 +121,10 @@ class _Accumulate(Gathering):
         # A schedule may reach 2 at any time, so a tracker inside must be ready for samples.
         is_fixed = not callable(self.every) and not checks.is_traced(self.every)
         gathered = self.gather(call, state, every, as_count(self.every) if is_fixed else 2)
-        counts = gathered.state.batch_counts
-        counts = counts._replace(calls_per_update=self._every_after(counts.batch_updates))
-        return gathered.output, gathered.state._replace(batch_counts=counts)
+        if not callable(self.every):
+            return gathered.output, gathered.state
+        next_every = self._every_after(gathered.state.batch_counts.batch_updates)
+        return gathered.output, self.with_every(gathered.state, next_every)
 
     def _every_after(self, updates: Array) -> Array:
         every = self.every(updates) if callable(self.every) else as_count(self.every)

@@ -176,7 +176,7 @@ class _AdaptiveBatch(Gathering):
             self._steered(state, gathered),
             (state.steering, state.exact_every),
         )
-        resized = self.with_every(gathered.state, self._rounded(exact_every))
+        resized = self.with_every(gathered.state, self._rounded(exact_every), may_swing=False)
         return gathered.output, resized._replace(
             steering=steering,
             exact_every=exact_every,

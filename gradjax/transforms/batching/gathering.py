@@ -40,6 +40,9 @@ from gradjax.transforms.wrapping.branching import branch, zeros
 from gradjax.transforms.wrapping.call import BatchFacts, Call, Steps
 from gradjax.transforms.wrapping.wrapper import Wrapper
 
+# Two full batches may differ in their weight by this factor, as counts of tokens do.
+_USUAL_WEIGHT_RATIO = 1.1
+
 
 class Gathered(NamedTuple):
     """The result of `Gathering.gather`.
@@ -76,12 +79,14 @@ class Gathering(Wrapper):
     def rows_wanted(self, grads: Tree, state: Any, outer: Layout) -> None:
         """Of a single call only the total is needed: the transforms inside see the mean."""
 
-    def with_every(self, state: Any, every: Array) -> Any:
-        """The state for batches of `every` calls from now on."""
+    def with_every(self, state: Any, every: Array, may_swing: bool = True) -> Any:
+        """The state for batches of `every` calls from now on. See `with_batch_size`."""
         counts = state.batch_counts
         return state._replace(
             batch_counts=counts._replace(calls_per_update=every),
-            inner_state=with_batch_size(state.inner_state, counts.calls_per_update, every),
+            inner_state=with_batch_size(
+                state.inner_state, counts.calls_per_update, every, may_swing
+            ),
         )
 
     def gather(
@@ -205,7 +210,8 @@ def _shortfall(batch: Batch, counts: BatchCounts, every: Array) -> Array:
     """How many times larger a full batch would be. The last call of an epoch is often small too."""
     in_calls = divide(float32(every), float32(batch.batch_calls))
     in_weight = divide(counts.last_batch_weight, batch.batch_weight)
-    return jnp.maximum(jnp.maximum(in_calls, in_weight), 1.0)
+    is_short = (in_calls > 1) | (in_weight > _USUAL_WEIGHT_RATIO)
+    return jnp.where(is_short, jnp.maximum(in_calls, in_weight), 1.0)
 
 
 def _split_axes(layout: Layout, call: Call, addition: Addition) -> dict[Path, Axes]:
