@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
+import optax
 from flax import nnx
 from jax.tree_util import all_leaves, keystr
 
@@ -49,6 +50,11 @@ class Node:
     def rank(self) -> Rank | None:
         """Its rank, if it is a wrapper."""
         return self.kind.order.rank if self.kind.order else None
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether it sees only some of the parameters, as in a partition."""
+        return any(outer.is_a(optax.MaskedState) for outer in self.outer)
 
     def incident(self) -> Incident | None:
         """What it has to tell `explain`. Its arrays must be on the host."""

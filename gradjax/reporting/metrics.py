@@ -91,7 +91,7 @@ def _of_all_inside(outermost: Node) -> dict[str, Any]:
     """The figures that do not depend on how the wrappers in the outermost one are nested."""
     decision = decision_of(outermost)
     values = {"dropped": decision.dropped}
-    batch_norms = []
+    batch_norms: list[Any] = []
     for node in walk([outermost]):
         if node.rank is Rank.SPIKES and node.kind.decision:
             values["spikes"] = values.get("spikes", 0) + node.kind.decision(node.state).drops
@@ -99,10 +99,10 @@ def _of_all_inside(outermost: Node) -> dict[str, Any]:
         if node.kind.gathered and not any(inner.kind.gathered for inner in walk(node.inside)):
             values["updated"] = decision.applied
             values["batch_loss"] = node.kind.gathered(node.state)[1]
-            batch_norms.append(_batch_norm(node))
-    # Each group of a partition may gather its own part of the gradients.
-    if measured := [norm for norm in batch_norms if norm is not None]:
-        values["batch_grad_norm"] = functools.reduce(jnp.hypot, measured)
+            # Each group of a partition may gather its own part of the gradients.
+            batch_norms = [*(batch_norms if node.is_masked else []), _batch_norm(node)]
+    if batch_norms and all(norm is not None for norm in batch_norms):
+        values["batch_grad_norm"] = functools.reduce(jnp.hypot, batch_norms)
     return {key: value for key, value in values.items() if value is not None}
 
 

@@ -148,6 +148,8 @@ def test_the_batch_norm_is_that_of_all_groups_of_a_partition():
     state = state_of(optax.partition({0: gathered, 1: gathered}, [0, 1]), [0.0, 0.0])
     state = jax.jit(state.apply_gradients)(grads=[4.0, 3.0])
     close(gradjax.metrics(state)["batch_grad_norm"], 5)
+    half_measured = optax.partition({0: gradjax.accumulate(SGD, 1), 1: gathered}, [0, 1])
+    assert "batch_grad_norm" not in gradjax.metrics(state_of(half_measured, [0.0, 0.0]))
 
 
 @pytest.mark.parametrize("flush", [False, True])

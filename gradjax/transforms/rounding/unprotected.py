@@ -43,21 +43,16 @@ def unprotected(nodes: list[Node], params: Mapping[Path, Any]) -> list[Path]:
     narrow = [path for path, leaf in params.items() if is_narrow(leaf)]
     roundings = [node for node in walk(nodes) if node.rank is Rank.ROUNDING]
     has_partition = any(node.is_a(optax.PartitionState) for node in walk(nodes))
-    if not has_partition and not any(map(is_masked, roundings)):
+    if not has_partition and not any(node.is_masked for node in roundings):
         return [] if roundings else narrow
     # Only its moments show where in a partition a leaf is trained. A frozen one has none.
     trained = {
         path
         for node, path, _ in moments_in(nodes)
-        if has_partition or is_masked(node)
+        if has_partition or node.is_masked
         if not any(outer.rank is Rank.ROUNDING for outer in node.outer)
     }
     return [path for path in narrow if not trained.isdisjoint(endings(path))]
-
-
-def is_masked(node: Node) -> bool:
-    """Whether the transform sees only some of the parameters."""
-    return any(outer.is_a(optax.MaskedState) for outer in node.outer)
 
 
 def moments_in(nodes: list[Node]) -> Iterator[tuple[Node, Path, Path]]:

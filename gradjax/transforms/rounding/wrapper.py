@@ -14,7 +14,7 @@ from gradjax.core.numerics import divide, widen
 from gradjax.core.registry import Flow, Order, Rank
 from gradjax.core.states import Node, followers
 from gradjax.core.trees import Leaves, Tree, gradients, with_leaves
-from gradjax.transforms.rounding.unprotected import is_masked, is_narrow
+from gradjax.transforms.rounding.unprotected import is_narrow
 from gradjax.transforms.wrapping import context
 from gradjax.transforms.wrapping.call import BatchFacts, Call
 from gradjax.transforms.wrapping.parcels import with_parcels
@@ -107,7 +107,7 @@ def facts_of_a_rounding(name: str) -> dict[str, Any]:
             "Put schedules, weight decay, inject_hyperparams and apply_if_finite inside: "
             f"gradjax.{name}(optax.chain(...))."
         )
-        may_be_apart = changers and changers[0].is_a(optax.MaskedState) and is_masked(node)
+        may_be_apart = changers and changers[0].is_a(optax.MaskedState) and node.is_masked
         return f"{text} {_UNLESS_APART}" if may_be_apart else text
 
     order = Order(Rank.ROUNDING, name, may_wrap=tuple(Rank))

@@ -175,7 +175,6 @@ def _reads_each_leaf(state: Tree) -> bool:
     for node in walk(read(state)):
         if node.kind.reads_each_leaf and node.kind.reads_each_leaf(node.state):
             return True
-        is_masked = node.kind.cls and any(outer.is_a(optax.MaskedState) for outer in node.outer)
-        if is_masked and "grad_norm" in node.kind.metrics(node.state):
+        if node.kind.cls and node.is_masked and "grad_norm" in node.kind.metrics(node.state):
             return True
     return False
