@@ -15,7 +15,7 @@ class Reference(NamedTuple):
     """What T5EncoderModel of transformers 5.27.1 gives in float32 on the same texts.
 
     `block` is the first whose product with `wo` passes 65504. It does so first at `index`, and
-    reaches `largest`.
+    reaches `largest`. `larger_lines` is the number of lines with still larger values.
     """
 
     name: str
@@ -23,6 +23,7 @@ class Reference(NamedTuple):
     block: int
     index: tuple
     largest: float
+    larger_lines: int
 
 
 SMALL = Reference(
@@ -34,6 +35,7 @@ SMALL = Reference(
     block=6,
     index=(0, 1, 6),
     largest=198129.7,
+    larger_lines=0,
 )
 BASE = Reference(
     name="google/flan-t5-base",
@@ -44,6 +46,7 @@ BASE = Reference(
     block=1,
     index=(0, 8, 190),
     largest=127489.1,
+    larger_lines=1,  # The cube inside gelu overflows too, and tanh makes it finite again.
 )
 
 
@@ -71,7 +74,8 @@ def test_the_overflow_is_found_and_repaired(model):
     assert (origin.layer, origin.iteration) == ("params/blocks/wo", (model.block,))
     assert origin.index == model.index
     assert '@ weights["wo"]' in linecache.getline(origin.file, origin.line)
-    [peak] = [peak for peak in before.peaks if peak.line == origin.line]
+    peak = before.peaks[model.larger_lines]
+    assert peak.line == origin.line
     close(peak.largest, model.largest, rtol=0.01)
     assert after.origin is None
     assert error < 0.01
