@@ -1,9 +1,9 @@
 """Adaptive gradient clipping."""
 
 import functools
-from collections import defaultdict
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jax.tree_util import KeyPath
 
 from gradjax.core import checks
 from gradjax.core.norms.full_range import unit_norms
-from gradjax.core.norms.grouping import map_alike
+from gradjax.core.norms.grouping import SMALL_LEAF, Turns, alike, by_platform
 from gradjax.core.norms.p_norms import combine
 from gradjax.core.norms.roles import Roles, roles_of
 from gradjax.core.norms.rows import FIRST_AXIS, Stacking
@@ -33,11 +33,13 @@ from gradjax.core.trees import (
     named_leaves,
     with_leaves,
 )
-from gradjax.transforms.clip_factor import clip_factor
+from gradjax.transforms.clip_factor import ClipFactor, clip_factor
 from gradjax.transforms.units import default_unit_axes, dimensions_within_unit
 from gradjax.transforms.wrapping import context
 
 UnitAxes = Callable[[KeyPath, Array], int | Sequence[int] | None]
+# A gradient and its weights.
+Pair = tuple[Array, Array]
 
 
 def adaptive_grad_clip(
@@ -112,48 +114,63 @@ def adaptive_grad_clip(
         grads = gradients(updates)
         weights = _weights_for({path: grads[path] for path in within}, params)
         splits = context.layout_for(own_sharding).dimensions(updates)
-        alike = defaultdict(list)
-        for path, inside in within.items():
-            axes = _axes_within_units(path, grads[path], inside, splits[path])
-            alike[inside, axes, jax.typeof(weights[path])].append(path)
-
+        units = tuple(
+            _Units(inside, _axes_within_units(path, grads[path], inside, splits[path]))
+            for path, inside in within.items()
+        )
         roles = roles_of(grads)
-        role_of = {} if roles is None else dict(zip(grads, roles, strict=True))
-        clipped: Leaves = {}
-        for (inside, axes, _), paths in alike.items():
-            pairs = [(grads[path], weights[path]) for path in paths]
-            own_roles = None if roles is None else tuple(role_of[path] for path in paths)
-            results = _clip(pairs, clipping, eps, inside, axes, own_roles)
-            clipped.update(zip(paths, results, strict=True))
+        if roles is not None:
+            roles = tuple(role for path, role in zip(grads, roles, strict=True) if path in within)
+        pairs = [(grads[path], weights[path]) for path in within]
+        clipped = dict(zip(within, _clip(pairs, clipping, eps, units, roles), strict=True))
         return with_leaves(updates, clipped), state
 
     return optax.GradientTransformationExtraArgs(optax.identity().init, update)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+class _Units(NamedTuple):
+    """What one unit of a leaf spans: some of the leaf's dimensions, and some mapped axes."""
+
+    dimensions: tuple[int, ...]
+    axes: Axes
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
 def _clip(
-    pairs: list[tuple[Array, Array]],
-    clipping: Scalar,
-    eps: Scalar,
-    within: tuple[int, ...],
-    axes: Axes,
-    roles: Roles,
+    pairs: list[Pair], clipping: Scalar, eps: Scalar, units: tuple[_Units, ...], roles: Roles
 ) -> list[Array]:
     """Clips gradients against their weights. Those of one shape are stacked to share kernels."""
+    traits = [(own, jax.typeof(weight)) for own, (_, weight) in zip(units, pairs, strict=True)]
 
-    def clip_alike(group: list[tuple[Array, Array]]) -> list[Array]:
-        grads, weights = zip(*group, strict=True)
-        stacks = [types.stack(grads), types.stack(weights)]
-        local = unit_norms(stacks, tuple(dimension + 1 for dimension in within))
-        grad_norm, weight_norm = (combine([norm], axes=axes) for norm in local)
-        ratio = jnp.asarray(clipping, weight_norm.dtype)
-        weight_norm = jnp.maximum(weight_norm, jnp.asarray(eps, weight_norm.dtype))
-        # With no limit, `inf * 0` must stay out of the value and its derivative.
-        limit = jnp.where(jnp.isinf(ratio), 1.0, ratio) * weight_norm
-        factor = clip_factor(jnp.where(jnp.isinf(ratio), ratio, limit), grad_norm)
-        return [multiply(grad, factor.coarse[i], factor.fine[i]) for i, grad in enumerate(grads)]
+    def in_groups(pairs: list[Pair], largest: float, turns: Turns | None) -> list[Array]:
+        clipped: dict[int, Array] = {}
+        for places in alike([grad for grad, _ in pairs], largest, roles, traits):
+            factors = functools.partial(_factors, clipping, eps, units[places[0]])
+            group = [pairs[place] for place in places]
+            factor = turns.take(factors, group) if turns else factors(group)
+            for i, (grad, _) in enumerate(group):
+                clipped[places[i]] = multiply(grad, factor.coarse[i], factor.fine[i])
+        return [clipped[place] for place in range(len(pairs))]
 
-    return map_alike(clip_alike, pairs, roles)
+    return by_platform(
+        pairs,
+        gpu=lambda pairs: in_groups(pairs, math.inf, None),
+        default=lambda pairs: in_groups(pairs, SMALL_LEAF, Turns()),
+    )
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _factors(clipping: Scalar, eps: Scalar, units: _Units, group: list[Pair]) -> ClipFactor:
+    """A factor for each unit of each pair. The jit lets equal groups share one trace."""
+    grads, weights = zip(*group, strict=True)
+    stacks = [types.stack(grads), types.stack(weights)]
+    local = unit_norms(stacks, tuple(dimension + 1 for dimension in units.dimensions))
+    grad_norm, weight_norm = (combine([norm], axes=units.axes) for norm in local)
+    ratio = jnp.asarray(clipping, weight_norm.dtype)
+    weight_norm = jnp.maximum(weight_norm, jnp.asarray(eps, weight_norm.dtype))
+    # With no limit, `inf * 0` must stay out of the value and its derivative.
+    limit = jnp.where(jnp.isinf(ratio), 1.0, ratio) * weight_norm
+    return clip_factor(jnp.where(jnp.isinf(ratio), ratio, limit), grad_norm)
 
 
 def _axes_within_units(

@@ -125,6 +125,8 @@ def test_adaptive_clipping_on_the_gpu_path(explicit):
     [gradjax.leaf_norms, lambda tree: gradjax.adaptive_grad_clip(0.1).update(tree, (), tree)[0]],
 )
 def test_many_small_leaves_are_not_all_stacked_at_once(function):
-    tree = [jax.ShapeDtypeStruct((32, 64), jnp.float32)] * 320
+    """Each stack is a tenth of the tree, and AGC needs two at a time, whatever their shapes."""
+    shapes = [(32, 64), (64, 32), (128, 16), (256, 8), (512, 4)]
+    tree = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes] * 64
     temporaries = jax.jit(function).lower(tree).compile().memory_analysis().temp_size_in_bytes
-    assert temporaries < 0.4 * 320 * 32 * 64 * 4
+    assert temporaries < 0.3 * 320 * 32 * 64 * 4

@@ -1,9 +1,7 @@
 """Which leaves may share a kernel, on which platform."""
 
-import functools
-import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -29,15 +27,18 @@ def chunks(items: list[Any]) -> list[list[Any]]:
     return [items[start : start + GROUP_SIZE] for start in range(0, len(items), GROUP_SIZE)]
 
 
-def alike(leaves: Sequence[Array], largest: float, roles: Roles) -> list[list[int]]:
+def alike(
+    leaves: Sequence[Array], largest: float, roles: Roles, traits: Sequence[Hashable] = ()
+) -> list[list[int]]:
     """The places of the leaves, in groups that can be combined without moving any of them.
 
-    A leaf of more than `largest` values stays alone.
+    A leaf of more than `largest` values stays alone. The leaves of a group also agree in their
+    `traits`, if those are given.
     """
     members: dict[Any, list[int]] = defaultdict(list)
     for place, leaf in enumerate(leaves):
         role = place if roles is None else roles[place]
-        kind = jax.typeof(leaf), role if hides_layout(leaf) else None
+        kind = jax.typeof(leaf), role if hides_layout(leaf) else None, traits and traits[place]
         members[place if leaf.size > largest else kind].append(place)
     return [chunk for group in members.values() for chunk in chunks(group)]
 
@@ -55,7 +56,7 @@ class Turns:
         """`function(group)`, for a group of leaves that are `alike`, or of pairs of such leaves."""
         first, *others = group
         leaves = jax.tree.leaves(first)
-        is_large = others and len(group) * leaves[0].size > SMALL_LEAF
+        is_large = others and len(group) * sum(leaf.size for leaf in leaves) > SMALL_LEAF
         if not is_large or not all(map(is_whole, leaves)):
             return function(group)
         result = function([jax.tree.map(self._after_the_last, first), *others])
@@ -72,33 +73,3 @@ def false_after(array: Array) -> Array:
     """`False`, in a form that XLA can work out only once it has the array."""
     first = jnp.real(array.ravel()[:1]).astype(jnp.float32)
     return jnp.any((first < 0) & (first > 0))
-
-
-def map_alike(
-    function: Callable[[list[Any]], list[Array]], pairs: list[tuple[Array, Array]], roles: Roles
-) -> list[Array]:
-    """Calls `function` on groups of pairs whose first leaves are alike, and on a CPU small."""
-    return by_platform(
-        pairs,
-        gpu=functools.partial(map_groups, function, largest=math.inf, roles=roles),
-        default=functools.partial(
-            map_groups, function, largest=SMALL_LEAF, roles=roles, in_turn=True
-        ),
-    )
-
-
-def map_groups(
-    function: Callable[[list[Any]], list[Array]],
-    pairs: list[tuple[Array, Array]],
-    largest: float,
-    roles: Roles,
-    in_turn: bool = False,
-) -> list[Array]:
-    """One result for each pair, in their order."""
-    results: dict[int, Array] = {}
-    turns = Turns()
-    for places in alike([first for first, _ in pairs], largest, roles):
-        group = [pairs[place] for place in places]
-        own = turns.take(function, group) if in_turn else function(group)
-        results.update(zip(places, own, strict=True))
-    return [results[place] for place in range(len(pairs))]
