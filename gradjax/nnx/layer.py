@@ -6,9 +6,7 @@ from jax import Array
 from gradjax.core.registry import declare_alias
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.sharding.types import AxisName
-from gradjax.core.trees import (
-    Tree,
-)
+from gradjax.core.trees import Tree
 from gradjax.training.normalizer import (
     NORMALIZER,
     as_normalizer,

@@ -7,9 +7,7 @@ from flax import nnx
 from jax import Array
 
 from gradjax.core import checks
-from gradjax.core.trees import (
-    Tree,
-)
+from gradjax.core.trees import Tree
 from gradjax.nnx.gradients import value_and_grad
 from gradjax.nnx.layer import NormalizerStat
 from gradjax.training.example_norms import example_norms as pure_example_norms
@@ -43,11 +41,12 @@ def example_norms(
         graph, *parts = nnx.split(model, NormalizerStat, wrt, ...)
         averages, params, rest = parts
 
-        def pure_loss(params: Tree, row: Tree, **keywords: Any) -> Array:
-            copy = nnx.merge(graph, averages, params, rest, copy=True)
+        def pure_loss(params: Tree, row: Tree, *, normalizers: Tree, **keywords: Any) -> Array:
+            copy = nnx.merge(graph, normalizers, params, rest, copy=True)
             return loss_fn(copy, row, *args, **keywords)
 
-        return pure_example_norms(pure_loss)(params, batch, state=state, rng=rng)
+        of_rows = pure_example_norms(pure_loss)
+        return of_rows(params, batch, state=state, rng=rng, normalizers=averages)
 
     return norms
 

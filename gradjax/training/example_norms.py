@@ -23,10 +23,11 @@ def example_norms(loss_fn: Callable[..., Array]) -> Callable[..., tuple[Array, A
 
         losses, grad_norms = example_norms(loss_fn)(params, batch, *args, state=state)
 
-    and also takes `rng=`, of which `loss_fn` gets a distinct key for each row. A row's gradient is
-    taken under its share of the loss scale in `state`, as within the batch, and the norms are
-    unscaled. A row that overflows has a norm that is not finite. The rows run one after the other,
-    so memory does not grow with the batch. Run it under plain `jit`, where arrays are global.
+    It also takes `rng=`, of which `loss_fn` gets a distinct key for each row, and `normalizers=`,
+    for which each row is a microbatch. A row's gradient is taken under its share of the loss scale
+    in `state`, as within the batch, and the norms are unscaled. A row that overflows has a norm
+    that is not finite. The rows run one after the other, so memory does not grow with the batch.
+    Run it under plain `jit`, where arrays are global.
 
     Args:
         loss_fn: `loss_fn(params, batch, *args)` returns the loss alone. It gets batches of one row.
@@ -41,7 +42,12 @@ def example_norms(loss_fn: Callable[..., Array]) -> Callable[..., tuple[Array, A
 
     @checks.needs_state
     def norms(
-        params: Tree, batch: Tree, *args: Any, state: Tree, rng: Array | None = None
+        params: Tree,
+        batch: Tree,
+        *args: Any,
+        state: Tree,
+        rng: Array | None = None,
+        normalizers: Tree = None,
     ) -> tuple[Array, Array]:
         _check_rows(batch)
         count = slicing.length(batch) or 0
@@ -52,7 +58,9 @@ def example_norms(loss_fn: Callable[..., Array]) -> Callable[..., tuple[Array, A
             place, row = item
             key = None if rng is None else jax.random.fold_in(rng, place)
             row = jax.tree.map(lambda leaf: leaf[None], row)
-            loss, grads, _ = grad_fn(params, row, *args, state=share, rng=key)
+            loss, grads, _ = grad_fn(
+                params, row, *args, state=share, rng=key, normalizers=normalizers
+            )
             return loss, global_norm(grads)
 
         rows = jax.tree.map(lambda leaf: types.unsharded(jnp.asarray(leaf)), batch)

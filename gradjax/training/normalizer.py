@@ -5,6 +5,7 @@ bring back a sum and a count.
 """
 
 import dataclasses
+import warnings
 from typing import Any, NoReturn
 
 import jax
@@ -26,8 +27,8 @@ from gradjax.transforms.ema_rule import check_options, normalizing_factor
 _NOT_TRACKED = (
     "This gradient runs through a normalizer whose average it cannot advance. Pass the normalizer "
     "to gradjax.value_and_grad(loss_fn)(..., normalizers=...) and use the one that loss_fn "
-    "receives; for NNX use gradjax.nnx.value_and_grad. A jax.grad inside loss_fn must not cross "
-    "the layer."
+    "receives. For NNX, the layer must be in the model that gradjax.nnx.value_and_grad is given, "
+    "which may be a tuple of modules. A jax.grad inside loss_fn must not cross the layer."
 )
 
 
@@ -62,6 +63,7 @@ class _Tracked(Normalizer):
         weight: This replica's weight in the microbatch.
         replicas: The axes that hold the replicas.
         private: The axes along which each device has an average of its own.
+        around_loss: The axes of the `shard_map` or `pmap` in which `loss_fn` is called.
     """
 
     seed: Array
@@ -70,6 +72,7 @@ class _Tracked(Normalizer):
     calls: Array
     replicas: Axes = struct.field(pytree_node=False)
     private: Axes = struct.field(pytree_node=False)
+    around_loss: Axes = struct.field(pytree_node=False)
 
 
 def init_normalizer() -> Normalizer:
@@ -140,6 +143,7 @@ def normalize_gradient(
     named = types.mapped(types.as_axes(axis_name), "axis_name", x)
     averaged = types.union(named, types.without(normalizer.replicas, normalizer.private))
     split = types.without(Layout.of(sharded_over).axes(x)[()], averaged + normalizer.private)
+    _check_maps_inside_loss(normalizer, named + split)
     axes = types.union(types.varying(x), types.varying(normalizer.total))
     x, normalizer = types.vary((x, normalizer), axes)
     options = jnp.array([decay, eps, target_scale, 1 - decay], jnp.float32)
@@ -168,8 +172,8 @@ def track(
     for average, (total, calls) in zip(_averages(normalizers), probes, strict=True):
         zero = jnp.zeros_like(average)
         seeds, weights = (zero + value.astype(zero.dtype) for value in (seed, weight))
-        private = types.varying(average)
-        tracked.append(_Tracked(average, seeds, weights, total, calls, replicas, private))
+        axes = replicas, types.varying(average), types.manual_axes()
+        tracked.append(_Tracked(average, seeds, weights, total, calls, *axes))
     return jax.tree.unflatten(jax.tree.structure(normalizers, is_leaf=_is_normalizer), tracked)
 
 
@@ -184,6 +188,24 @@ def advance(
         # A layer that was not called gives 0 / 0, and keeps its average as after an overflow.
         advanced.append(jnp.where(jnp.isfinite(total / calls), total / calls, average))
     return jax.tree.unflatten(jax.tree.structure(normalizers), advanced)
+
+
+def _check_maps_inside_loss(normalizer: _Tracked, named: Axes) -> None:
+    """A layer may stand in a `shard_map` of the loss's own, whose axes it may have `named`."""
+    inside = types.without(types.manual_axes(), normalizer.around_loss)
+    if inside and collectives.REPLICAS in normalizer.replicas:
+        raise ValueError(
+            "A normalizer inside a shard_map cannot be averaged over replicas=. Move the layer "
+            "out of the shard_map, or use microbatches= in place of replicas=."
+        )
+    for axis in types.without(inside, named):
+        if collectives.size((axis,)) > 1 and not types.is_typed(axis):
+            warnings.warn(
+                f"A normalizer stands in a shard_map with check_vma=False. Each device along "
+                f"{axis!r} sees only a share of the gradient, so the layer makes it too strong. "
+                "Use check_vma=True, or move the layer out of the shard_map.",
+                stacklevel=3,
+            )
 
 
 def _is_normalizer(node: Any) -> bool:
@@ -236,16 +258,19 @@ def _forward(
 ) -> tuple[Array, Any]:
     if not normalizer.calls.perturbed:
         raise ValueError(_NOT_TRACKED)
+    if not x.perturbed:
+        # No trained parameter lies before the layer, as in a critic's step on detached samples.
+        return x.value, None
     return x.value, (jax.tree.map(lambda field: field.value, normalizer), options.value)
 
 
 def _backward(
-    place: _Place, residuals: tuple[_Tracked, Array], cotangent: Any
+    place: _Place, residuals: tuple[_Tracked, Array] | None, cotangent: Any
 ) -> tuple[Any, Any, None]:
+    if residuals is None or isinstance(cotangent, SymbolicZero):
+        return None, None, None
     normalizer, options = residuals
     decay, eps, target_scale, rate = options
-    if isinstance(cotangent, SymbolicZero):
-        return None, None, None
     true_gradient = multiply(widen(cotangent), divide(1.0, normalizer.seed))
     square = place.size * measure({(): true_gradient}, {(): place.split}).square()
     square = weighted_sum(square[None], normalizer.weight[None], place.averaged)

@@ -23,10 +23,11 @@ def term_norms(loss_fn: Terms) -> Callable[..., dict[str, Array]]:
 
         figures = term_norms(loss_fn)(params, batch, *args, state=state)
 
-    and also takes `rng=`, which every term gets alike. It gives `term_norm/<a>`, the norm of each
-    term's gradient, and `term_cosine/<a>/<b>` for each pair in sorted order. A cosine is 0 if
-    either gradient is. The gradients are taken under the loss scale in `state`, and the norms are
-    unscaled. Each term costs a backward pass and a copy of the gradients, so call it when you log.
+    It also takes `rng=` and `normalizers=`, which every term gets alike. It gives `term_norm/<a>`,
+    the norm of each term's gradient, and `term_cosine/<a>/<b>` for each pair in sorted order. A
+    cosine is 0 if either gradient is. The gradients are taken under the loss scale in `state`, and
+    the norms are unscaled. Each term costs a backward pass and a copy of the gradients, so call it
+    when you log. Run it under plain `jit`: under `pmap` it gives each device's own figures.
 
     Args:
         loss_fn: `loss_fn(params, batch, *args)` returns a dict of scalars, with their weights.
@@ -41,12 +42,18 @@ def term_norms(loss_fn: Terms) -> Callable[..., dict[str, Array]]:
 
     @checks.needs_state
     def norms(
-        params: Tree, batch: Tree, *args: Any, state: Tree, rng: Array | None = None
+        params: Tree,
+        batch: Tree,
+        *args: Any,
+        state: Tree,
+        rng: Array | None = None,
+        normalizers: Tree = None,
     ) -> dict[str, Array]:
-        return compared_terms(
-            loss_fn,
-            lambda term: value_and_grad(term)(params, batch, *args, state=state, rng=rng)[1],
-        )
+        def gradient_of(term: Callable[..., Array]) -> Tree:
+            grad_fn = value_and_grad(term)
+            return grad_fn(params, batch, *args, state=state, rng=rng, normalizers=normalizers)[1]
+
+        return compared_terms(loss_fn, gradient_of)
 
     return norms
 

@@ -1,3 +1,4 @@
+import warnings
 from typing import Any
 
 import flax.linen as nn
@@ -6,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import gradjax
@@ -246,3 +248,57 @@ def test_the_linen_module_in_a_scanned_model():
     assert finite(model.apply({"params": state.params}, C, None))
     with pytest.raises(ValueError, match="normalizers="):
         jax.grad(lambda variables: model.apply(variables, C, None)[0].sum())(variables)
+
+
+def test_a_layer_with_no_trained_parameter_before_it_keeps_its_average():
+    """So it is in a critic's step. torch does not run the backward pass of such a layer at all."""
+
+    def critic(w, samples, normalizers):
+        return jnp.sum(w * gradjax.normalize_gradient(samples, normalizers))
+
+    before = gradjax.Normalizer(jnp.float32(3))
+    grad_fn = gradjax.value_and_grad(critic, microbatches=2)
+    _, grad, stats = grad_fn(2.0, C, state=None, normalizers=before)
+    check((grad, stats.normalizers), (f64(C).sum() / 2, 3))
+
+
+def test_in_a_shard_map_inside_the_loss():
+    def mapped(check_vma, **sizes):
+        return jax.shard_map(
+            lambda x, n: gradjax.normalize_gradient(x, n, sharded_over="data"),
+            mesh=mesh_of(**sizes),
+            in_specs=(P("data"), P()),
+            out_specs=P("data"),
+            check_vma=check_vma,
+        )
+
+    def run(layer, **options):
+        return jax.jit(lambda: through(layer, **options))()
+
+    with warnings.catch_warnings(action="error"):
+        check(run(mapped(True, data=2, model=2)), layer64(C))
+        check(run(mapped(False, data=2, model=1)), layer64(C))
+    with pytest.warns(UserWarning, match="along 'model' sees only a share"):
+        jax.eval_shape(lambda: run(mapped(False, data=2, model=2)))
+    with pytest.raises(ValueError, match="cannot be averaged over replicas="):
+        run(lambda x, n: mapped(True, data=2)(x[:4], n), replicas=2)
+
+
+def test_the_norms_of_examples_and_terms_through_the_layer():
+    def loss_fn(w, c, normalizers):
+        return jnp.sum(gradjax.normalize_gradient(w * jnp.ones_like(c), normalizers) * c)
+
+    w = jnp.ones(4)
+    before = gradjax.Normalizer(jnp.float32(3))
+    by_row = [np.linalg.norm(layer64(row, 3)[0]) for row in C]
+    close(gradjax.example_norms(loss_fn)(w, C, state=None, normalizers=before)[1], np.array(by_row))
+
+    terms = gradjax.term_norms(lambda *args, **keywords: {"fit": loss_fn(*args, **keywords)})
+    figures = terms(w, C, state=None, normalizers=before)
+    close(figures["term_norm/fit"], np.linalg.norm(layer64(C, 3)[0].sum(0)))
+
+    model = nnx.Dict(w=nnx.Param(w), layer=gradjax.nnx.GradientNormalization())
+    model.layer.square_avg[...] = 3.0
+    norms = gradjax.nnx.example_norms(lambda m, c: jnp.sum(m.layer(m.w * jnp.ones_like(c)) * c))
+    close(norms(model, C, state=None)[1], np.array(by_row))
+    assert model.layer.square_avg[...] == 3
