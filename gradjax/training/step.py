@@ -235,9 +235,11 @@ def run_replicas(step: Step, batch: Tree, count: int) -> tuple[Shared, Tree]:
     slices = slicing.into_replicas(batch, count)
     explicit = types.explicit_axes(slices)
     # A replica that lives on an Explicit axis needs the whole of every parameter.
-    params = map_gradients(lambda _, leaf: types.unsharded(leaf, explicit), step.params)
+    params, preconditioner = map_gradients(
+        lambda _, leaf: types.unsharded(leaf, explicit), (step.params, step.preconditioner)
+    )
     run = jax.vmap(
-        dataclasses.replace(step, params=params).run,
+        dataclasses.replace(step, params=params, preconditioner=preconditioner).run,
         axis_name=collectives.REPLICAS,
         out_axes=(None, 0),
     )

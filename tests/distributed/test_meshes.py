@@ -209,6 +209,15 @@ def test_replicas_on_an_explicit_mesh_with_an_unused_parameter(microbatches):
     close(grads, {"used": f64(x).mean(0), "unused": np.zeros(3)})
 
 
+def test_replicas_on_an_explicit_mesh_with_a_preconditioner_that_is_split():
+    x = random_tree(0, (8, 4))
+    mesh = mesh_of(True, data=4)
+    batch, divisors = place((x, jnp.arange(1.0, 5.0)), mesh, (P("data"), P("data")))
+    grad_fn = gradjax.value_and_grad(lambda w, x: w @ x.mean(0), replicas=4)
+    stats = jax.jit(grad_fn)(jnp.ones(4), batch, state=None, preconditioner=divisors)[2]
+    close(stats.spread.mean_square[0], np.sum((f64(x).mean(0) / [1, 2, 3, 4]) ** 2))
+
+
 def test_a_vmap_over_an_explicit_axis_may_map_only_some_leaves():
     x = random_tree(0, (4, 3))
     mesh = mesh_of(True, data=4)

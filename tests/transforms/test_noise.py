@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
+from flax import nnx, serialization
 from jax.sharding import PartitionSpec as P
 from sklearn.datasets import load_digits
 
@@ -245,6 +245,8 @@ def test_adam_preconditioner_under_partition():
         close(gradjax.adam_preconditioner(state, b2=0.9), {"a": 1, "b": 1, "c": 1})
         state = tx.update(grads, state, grads)[1]
     close(gradjax.adam_preconditioner(state, b2=0.9, eps=0.5), {"a": 3.5, "b": 4.5, "c": 1})
+    restored = serialization.msgpack_restore(serialization.to_bytes(state))
+    close(gradjax.adam_preconditioner(restored, b2=0.9, eps=0.5), {"a": 3.5, "b": 4.5, "c": 1})
 
 
 def test_reset_adam_leaves_schedules():

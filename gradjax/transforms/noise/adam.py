@@ -1,6 +1,7 @@
 """Reading and resetting Adam's moments, as AdaptDL does for the noise scale."""
 
 import functools
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -49,7 +50,8 @@ def adam_preconditioner(state: Tree, *, b2: Scalar, eps: Scalar = 1e-8) -> Tree:
             warm = jnp.where(nu == 0, _LEFT_OUT, jnp.sqrt(corrected) + eps)
             return jnp.where(adam.count < _WARMUP_STEPS, 1.0, warm)
 
-        return jax.tree.map(divisor, adam.nu)
+        is_restored = isinstance(node.source, Mapping)
+        return jax.tree.map(divisor, _with_masks(adam.nu) if is_restored else adam.nu)
 
     joined = functools.reduce(_fill_masked, map(divisors, _adams(state)))
     return map_nodes(lambda _: jnp.ones((), jnp.float32), joined, optax.MaskedNode)
@@ -77,6 +79,15 @@ def _adams(state: Tree) -> list[Node]:
             "state holds no Adam. Pass the state of an optimizer such as optax.adam or optax.adamw."
         )
     return adams
+
+
+def _with_masks(moments: Tree) -> Tree:
+    """Restored moments with their masks, which Orbax gives back as `None` and Flax as `{}`."""
+
+    def is_mask(node: Tree) -> bool:
+        return node is None or (isinstance(node, dict) and not node)
+
+    return jax.tree.map(lambda x: optax.MaskedNode() if is_mask(x) else x, moments, is_leaf=is_mask)
 
 
 def _fill_masked(first: Tree, second: Tree, place: Path = ()) -> Tree:
