@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -55,6 +56,14 @@ class Node:
     def is_masked(self) -> bool:
         """Whether it sees only some of the parameters, as in a partition."""
         return any(outer.is_a(optax.MaskedState) for outer in self.outer)
+
+    def may_be_apart_from(self, other: "Node") -> bool:
+        """Whether each has a mask that the other has not, so that they may share no parameter."""
+        ours, theirs = (
+            {own for own in (*node.outer, node) if own.is_a(optax.MaskedState)}
+            for node in (self, other)
+        )
+        return bool(ours - theirs and theirs - ours)
 
     def incident(self) -> Incident | None:
         """What it has to tell `explain`. Its arrays must be on the host."""
@@ -150,7 +159,8 @@ def followers(node: Node) -> Iterator[Node]:
             is_label = (
                 depth == len(parent.place) + 1 and own.place[depth - 1] in parent.kind.inner_by_name
             )
-            if own.place[depth].isdecimal() and not is_label:
+            is_named = depth == len(parent.place) and _is_named_chain(parent.source)
+            if is_named or (own.place[depth].isdecimal() and not is_label):
                 yield other
 
 
@@ -177,6 +187,11 @@ def fields_of(tree: Tree) -> dict[str, Any] | None:
 def is_chain(tree: Tree, fields: Mapping[str, Any]) -> bool:
     """Whether the node is a chain. A restored one may be a dict with numbers for keys."""
     return type(tree) in (tuple, list) or (bool(fields) and all(map(str.isdecimal, fields)))
+
+
+def _is_named_chain(tree: Tree) -> bool:
+    """Whether the node is a live `optax.named_chain`. A restored one has lost its order."""
+    return type(tree) is OrderedDict
 
 
 def arrays_in(tree: Tree, place: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -230,7 +245,9 @@ def _foreign(source: Tree, fields: dict[str, Any], known: Collection[frozenset[s
     ):
         inner = tuple(fields)
     age = "count" if "count" in fields else None
-    return Kind(None, ", ".join(sorted(fields)), inner=inner, moments=tuple(fields), age=age)
+    flow = Flow.WRAPS if _is_named_chain(source) else Flow.CHANGES
+    title = ", ".join(sorted(fields))
+    return Kind(None, title, inner=inner, flow=flow, moments=tuple(fields), age=age)
 
 
 def _as_declared(tree: Tree, view: Callable[[Any], Any]) -> Any:

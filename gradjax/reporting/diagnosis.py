@@ -18,6 +18,7 @@ from gradjax.reporting import trends
 from gradjax.reporting.contents import Contents, Held, Role, held_in
 from gradjax.reporting.history import History
 from gradjax.transforms.guard_state import LOSS_FINITE, GuardState
+from gradjax.transforms.wrapping.order import harmful_order
 
 _USE_METRICS = "Call it outside jit, or return metrics(state)['diverged']."
 _ALL_APPLIED = "No step has been dropped."
@@ -151,12 +152,16 @@ def _of_run(run: Node, home: Path, held: list[Held], history: Any, has_model: bo
     """The verdict on all members of a run. Those that agree, as replicas do, are told as one."""
     members = _marks(run).shape
     series = None if history is None else History.of(history, members)
+    misplaced = dict.fromkeys(filter(None, map(harmful_order, walk([run]))))
     alike = defaultdict(list)
     for member in np.ndindex(members):
         seen = run.seen_as(functools.partial(_part_of, member))
         contents = Contents(held, [seen], home, members, member)
         own_series = series and dataclasses.replace(series, member=member)
-        alike[_of_member(seen, contents, own_series, has_model)].append(member)
+        verdict = _of_member(seen, contents, own_series, has_model)
+        if verdict.gravity:
+            verdict = verdict._replace(text="\n".join([*misplaced, verdict.text]))
+        alike[verdict].append(member)
     troubled = sorted((own for own in alike if own.gravity), key=lambda own: -own.gravity)
     if len(alike) == 1 or not troubled:
         return max(alike, key=lambda own: own.text != _ALL_APPLIED)

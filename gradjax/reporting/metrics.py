@@ -77,7 +77,8 @@ def _figures(nodes: list[Node]) -> Iterator[tuple[Node, dict[str, Any]]]:
         if "grad_norm" in values and node.kind.flow is Flow.WRAPS:
             # A released key stays, and behind one of optax's wrappers a repeat has always had one.
             repeats += itertools.takewhile(
-                lambda inner: not is_from_optax(inner.kind.cls), receivers(node.inside)
+                lambda inner: inner.kind.cls and not is_from_optax(inner.kind.cls),
+                receivers(node.inside),
             )
         if node in repeats and node.kind.plain_norm:
             values.pop("grad_norm", None)

@@ -11,9 +11,10 @@ from gradjax.core.decision import Decision
 from gradjax.core.numerics import divide, float32, shown_threshold
 from gradjax.core.registry import Flow, Incident, Order, Rank, declare
 from gradjax.core.states import Node, map_nodes
-from gradjax.core.trees import Tree
+from gradjax.core.trees import Tree, name_of
 from gradjax.transforms.window import Window
 from gradjax.transforms.wrapping.agreement import LOSS_KEY
+from gradjax.transforms.wrapping.order import changer_before
 
 
 class SkipSpikesState(NamedTuple):
@@ -117,6 +118,17 @@ def _last_spike(node: Node) -> Incident | None:
     )
 
 
+def _after_a_changer(node: Node) -> str | None:
+    changer = changer_before(node)
+    if changer is None:
+        return None
+    return (
+        f"The clip or optimizer whose state is at '{name_of(changer.place)}' comes before "
+        "skip_spikes, and hides spikes from it. Put it inside: "
+        "gradjax.skip_spikes(optax.chain(clip, optimizer))."
+    )
+
+
 for _cls in SPIKE_STATES:
     declare(
         _cls,
@@ -124,6 +136,7 @@ for _cls in SPIKE_STATES:
         inner=("inner_state",),
         # Around an accumulation it judges single calls, which is a sound thing to do.
         order=Order(Rank.SPIKES, "skip_spikes", may_wrap=(Rank.BATCH, Rank.LAYERS)),
+        warning=_after_a_changer,
         flow=Flow.WRAPS,
         metrics=_metrics,
         decision=_decision,

@@ -200,6 +200,18 @@ WRAP = {
     "track_layers": gradjax.track_layers,
     "skip_spikes": gradjax.skip_spikes,
     "chain": optax.chain,
+    "adascale": lambda tx: gradjax.adascale(tx, base_batch_size=1),
+    "schedule_free": lambda tx: optax.contrib.schedule_free(tx, 0.1),
+    "then_adam": lambda tx: optax.chain(tx, optax.adam(0.1)),
+    "then_adagrad": lambda tx: optax.named_chain(("z", tx), ("a", optax.adagrad(0.1))),
+    "then_scale": lambda tx: optax.chain(tx, optax.scale(0.1)),
+    "after_clip": lambda tx: optax.chain(CLIP, tx),
+    "after_identity": lambda tx: optax.chain(optax.identity(), tx),
+    "after_noise": lambda tx: optax.chain(gradjax.track_noise_scale(), tx),
+    "consecutive": lambda tx: optax.chain(gradjax.track_noise_scale(consecutive=True), tx),
+    "between_masks": lambda tx: optax.chain(
+        *(optax.masked(own, own is tx) for own in (optax.adam(0.1), tx, optax.adam(0.1)))
+    ),
 }
 
 
@@ -218,6 +230,19 @@ WRAP = {
         ("guard track_layers accumulate", "accumulate stands inside track_layers"),
         ("monitor guard track_layers accumulate", "accumulate stands inside track_layers"),
         ("track_layers skip_spikes MultiSteps", "MultiSteps stands inside track_layers"),
+        ("guard accumulate track_layers adascale", None),
+        ("adascale accumulate", "accumulate stands inside adascale"),
+        ("guard adascale MultiSteps", "MultiSteps stands inside adascale"),
+        ("adascale track_layers", "track_layers stands inside adascale"),
+        ("guard then_scale accumulate", None),
+        ("guard between_masks skip_spikes", None),
+        ("guard then_adam accumulate", "An optimizer follows accumulate"),
+        ("guard then_adagrad skip_spikes", "An optimizer follows skip_spikes"),
+        ("guard schedule_free accumulate", "An optimizer wraps accumulate"),
+        ("guard after_identity after_noise skip_spikes after_clip", None),
+        ("guard after_clip track_layers skip_spikes", "hides spikes from it"),
+        ("guard consecutive after_clip", None),
+        ("guard after_clip consecutive", "before consecutive=True compares them"),
     ],
 )
 def test_only_a_harmful_order_warns_and_only_once(order, complaint):
@@ -228,6 +253,21 @@ def test_only_a_harmful_order_warns_and_only_once(order, complaint):
         warnings.simplefilter("always")
         tx.init(PARAMS)
     assert [complaint in str(warning.message) for warning in seen] == [True] * bool(complaint)
+
+
+def test_explain_names_a_harmful_order_that_no_wrapper_could_see_at_init():
+    tx = optax.MultiSteps(gradjax.skip_nonfinite(SGD), 2)
+    state = tx.init(PARAMS)
+    assert gradjax.explain(state) == "No step has been dropped."
+    state = tx.update(jax.tree.map(lambda x: x * jnp.nan, PARAMS), state)[1]
+    assert "the guard stands inside optax.MultiSteps" in gradjax.explain(state)
+
+
+def test_a_named_chain_is_read_in_its_order():
+    clip = gradjax.clip_by_global_norm(1.0)
+    tx = gradjax.accumulate(optax.named_chain(("clip", clip), ("apply", SGD)), 1)
+    state = tx.update(jnp.array([3.0, 4.0]), tx.init(jnp.zeros(2)))[1]
+    assert gradjax.metrics(state)["batch_grad_norm"] == 5
 
 
 class SkipOddState(NamedTuple):

@@ -13,7 +13,7 @@ from gradjax.core.numerics import as_count
 from gradjax.core.optax_states import GATHERS_CALLS
 from gradjax.core.registry import Incident, declare
 from gradjax.core.sharding.layout import Layout
-from gradjax.core.states import Node, followers, walk
+from gradjax.core.states import Node
 from gradjax.core.trees import Tree
 from gradjax.transforms.batching.batch import Batch, BatchCounts
 from gradjax.transforms.batching.gathering import Gathering
@@ -42,24 +42,12 @@ def _dropped_calls(node: Node) -> Incident | None:
     return Incident(0, text) if count else None
 
 
-def _optimizer_follows(node: Node) -> str | None:
-    later = walk(followers(node))
-    if not any(set(other.kind.moments) & set(other.kind.mirrors) for other in later):
-        return None
-    return (
-        "An optimizer follows accumulate or adaptive_batch in an optax.chain. It will take a "
-        "step on every call, mostly with zero gradients. Put the optimizer inside: "
-        "gradjax.accumulate(optax.chain(clip, optimizer), every)."
-    )
-
-
 ACCUMULATE = declare(
     AccumulateState,
     "accumulate",
     inner=("inner_state",),
     parts=("batch", "batch_counts"),
     order=GATHERS_CALLS._replace(name="accumulate"),
-    warning=_optimizer_follows,
     metrics=_metrics,
     decision=lambda state: state.batch_counts.decision(),
     gathered=lambda state: (state.batch.batch_calls, state.batch.batch_loss),

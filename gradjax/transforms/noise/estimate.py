@@ -14,7 +14,8 @@ from gradjax.core.prefix import UNGROUPED
 from gradjax.core.registry import Flow, declare
 from gradjax.core.sharding.types import is_readable, on_host
 from gradjax.core.states import Node, read, walk
-from gradjax.core.trees import Path, Scalar, Tree
+from gradjax.core.trees import Path, Scalar, Tree, name_of
+from gradjax.transforms.wrapping.order import changer_before
 
 # From this progress on, float32 rounds a gain by more than 0.02%.
 _LONG_RUN = 2.0**12
@@ -157,13 +158,20 @@ def _metrics(state: NoiseScaleState) -> dict[str, Array]:
     return values | {f"noise_scale/{name}": state.estimate([name]).noise_scale for name in groups}
 
 
-def _inside_multi_steps(node: Node) -> str | None:
-    if not any(outer.is_a(optax.MultiStepsState) for outer in node.outer):
+def _warning(node: Node) -> str | None:
+    if any(outer.is_a(optax.MultiStepsState) for outer in node.outer):
+        return (
+            "The noise scale is tracked inside optax.MultiSteps, which shows it the samples and "
+            "the size of only the last call of each batch. Its gain, its progress and any "
+            "consecutive estimate will be wrong. Use gradjax.accumulate(tx, every) instead."
+        )
+    changer = None if node.state.noise_previous is None else changer_before(node)
+    if changer is None:
         return None
     return (
-        "The noise scale is tracked inside optax.MultiSteps, which shows it the samples and "
-        "the size of only the last call of each batch. Its gain, its progress and any "
-        "consecutive estimate will be wrong. Use gradjax.accumulate(tx, every) instead."
+        f"The clip or optimizer whose state is at '{name_of(changer.place)}' changes the gradients "
+        "before consecutive=True compares them, so the noise scale will be wrong. Put "
+        "track_noise_scale first in the chain, or the chain inside adascale."
     )
 
 
@@ -179,7 +187,7 @@ declare(
     "the noise estimate",
     mirrors=("noise_previous",),
     optional=("noise_previous",),
-    warning=_inside_multi_steps,
+    warning=_warning,
     flow=Flow.PASSES,
     metrics=_metrics,
     settings=_settings,

@@ -9,11 +9,13 @@ from jax import Array
 
 from gradjax.core import checks
 from gradjax.core.numerics import float32, multiply
-from gradjax.core.registry import Flow, declare
+from gradjax.core.registry import Flow, Rank, declare
 from gradjax.core.sharding.layout import Layout
+from gradjax.core.states import Node, walk
 from gradjax.core.trees import Path, Scalar, Tree, map_gradients
 from gradjax.transforms.noise.estimate import NoiseScaleState
 from gradjax.transforms.noise.tracker import Tracker
+from gradjax.transforms.wrapping import order
 from gradjax.transforms.wrapping.wrapper import with_extra_args
 
 
@@ -25,11 +27,26 @@ class AdaScaleState(NamedTuple):
     inner_state: Tree
 
 
+def _around_a_wrapper(node: Node) -> str | None:
+    harms = {
+        Rank.BATCH: "The gain is then that of a single call, and not of the batch.",
+        Rank.LAYERS: "The norms of updates that it reports then lack the gain.",
+    }
+    for inner in filter(None, (inner.kind.order for inner in walk(node.inside))):
+        if inner.rank in harms:
+            return (
+                f"The wrappers are in a harmful order: {inner.name} stands inside adascale. "
+                f"{harms[inner.rank]} Put {inner.name} outside adascale."
+            )
+    return None
+
+
 declare(
     AdaScaleState,
     "the gain of adascale",
     inner=("inner_state",),
     parts=("tracker",),
+    warning=_around_a_wrapper,
     flow=Flow.WRAPS,
     metrics=lambda state: {"gain": state.adascale_gain},
 )
@@ -130,7 +147,11 @@ def adascale(
                 "Leave one of the two out.",
                 stacklevel=2,
             )
-        return AdaScaleState(tracker.init(params), jnp.ones((), jnp.float32), inner.init(params))
+        with order.inside_a_wrapper():
+            inner_state = inner.init(params)
+        state = AdaScaleState(tracker.init(params), jnp.ones((), jnp.float32), inner_state)
+        order.warn_of_misplaced_parts(state)
+        return state
 
     def update(
         updates: Tree, state: Tree, params: Tree = None, **extra_args: Any

@@ -107,7 +107,7 @@ def facts_of_a_rounding(name: str) -> dict[str, Any]:
             "Put schedules, weight decay, inject_hyperparams and apply_if_finite inside: "
             f"gradjax.{name}(optax.chain(...))."
         )
-        may_be_apart = changers and changers[0].is_a(optax.MaskedState) and node.is_masked
+        may_be_apart = changers and changers[0].may_be_apart_from(node)
         return f"{text} {_UNLESS_APART}" if may_be_apart else text
 
     order = Order(Rank.ROUNDING, name, may_wrap=tuple(Rank))

@@ -5,7 +5,11 @@ import contextvars
 import warnings
 from collections.abc import Iterator
 
-from gradjax.core.states import Node, read, walk
+import jax
+import numpy as np
+
+from gradjax.core.registry import Flow, is_from_optax
+from gradjax.core.states import Node, followers, read, walk
 from gradjax.core.trees import Tree
 
 _DEPTH = contextvars.ContextVar("gradjax_depth_of_wrappers", default=0)
@@ -29,11 +33,16 @@ def depth() -> int:
 def warn_of_misplaced_parts(state: Tree) -> None:
     """Warns once of each arrangement that runs without an error and gives wrong numbers."""
     if not depth():
-        for text in dict.fromkeys(filter(None, map(_complaint, walk(read(state))))):
+        complaints = (
+            harmful_order(node) or _optimizer_outside(node) or node.kind.warning(node)
+            for node in walk(read(state))
+        )
+        for text in dict.fromkeys(filter(None, complaints)):
             warnings.warn(text, stacklevel=3)
 
 
-def _complaint(node: Node) -> str | None:
+def harmful_order(node: Node) -> str | None:
+    """The complaint about a wrapper that stands inside one of a later rank."""
     own = node.kind.order
     for outer in filter(None, (around.kind.order for around in node.outer)):
         if own and own.rank < outer.rank and own.rank not in outer.may_wrap:
@@ -41,4 +50,45 @@ def _complaint(node: Node) -> str | None:
                 f"The wrappers are in a harmful order: {own.name} stands inside {outer.name}. "
                 f"{own.harm} Put {own.name} outside {outer.name}."
             )
-    return node.kind.warning(node)
+    return None
+
+
+def changer_before(node: Node) -> Node | None:
+    """A norm clip or an optimizer through which the gradients pass before they reach this node.
+
+    optax's own clips have no state, and so cannot be told from `optax.identity`.
+    """
+    way_in = {*node.outer, node}
+    for other in walk(node.outer[:1]):
+        if way_in.isdisjoint(followers(other)) or other.may_be_apart_from(node):
+            continue
+        is_clip = other.kind.flow is Flow.CHANGES and "grad_norm" in other.kind.metrics(other.state)
+        if is_clip or _has_moments(other):
+            return other
+    return None
+
+
+def _optimizer_outside(node: Node) -> str | None:
+    """A wrapper that holds a call back gives zero updates, on which an optimizer still moves."""
+    if not node.kind.decision or not node.kind.order:
+        return None
+    later = [other for other in walk(followers(node)) if not other.may_be_apart_from(node)]
+    follows = any(map(_has_moments, later))
+    # Such as optax.contrib.schedule_free. SAM's inner optimizer for the ascent takes no step.
+    wraps = any(outer.kind.copies and not outer.kind.apart for outer in node.outer)
+    if not follows and not wraps:
+        return None
+    name = node.kind.order.name
+    relation = f"follows {name} in an optax.chain" if follows else f"wraps {name}"
+    return (
+        f"An optimizer {relation}. It will take a step on every call, with zero gradients on one "
+        f"that is kept or dropped. Put the optimizer inside {name}."
+    )
+
+
+def _has_moments(node: Node) -> bool:
+    kind = node.kind
+    if kind.cls and not is_from_optax(kind.cls):
+        return False
+    own = [field for name, field in node.fields.items() if name not in kind.holders]
+    return bool(set(kind.moments) & set(kind.mirrors)) or any(map(np.ndim, jax.tree.leaves(own)))
