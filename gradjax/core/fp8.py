@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import jax.numpy as jnp
 from flax import nnx
+from jax import Array
 
 from gradjax.core.numerics import multiply
 from gradjax.core.trees import (
@@ -37,17 +38,22 @@ def joined(like: Tree, trained: Tree, state: Leaves) -> Tree:
     return with_leaves(type(like)(whole), state)
 
 
+def is_scaled(path: Path) -> bool:
+    """Whether the leaf is about a layer's output gradient, and so measured under the loss scale."""
+    return any(name in ("output_grad_scale", "output_grad_amax_history") for name in path)
+
+
 def in_new_loss_scale(state: Leaves, factor: Scalar) -> Leaves:
     """The fp8 state once the loss scale has been multiplied by `factor`.
 
-    What a layer knows of its output's gradient, it has measured under the loss scale. Left in the
-    old one, that would cut off the gradients after the scale has grown.
+    Left in the old scale, it would cut off the gradients after the scale has grown.
     """
+    return {path: rescaled(x, factor) if is_scaled(path) else x for path, x in state.items()}
 
-    def is_scaled(path: Path) -> bool:
-        return any(name in ("output_grad_scale", "output_grad_amax_history") for name in path)
 
-    return {path: multiply(x, factor) if is_scaled(path) else x for path, x in state.items()}
+def rescaled(leaf: Array, factor: Scalar) -> Array:
+    """One such leaf. Under `vmap`, `factor` has a value for each member."""
+    return multiply(leaf, jnp.expand_dims(factor, range(jnp.ndim(factor), jnp.ndim(leaf))))
 
 
 def check_flax_form(params: Tree) -> None:

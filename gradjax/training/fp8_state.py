@@ -7,10 +7,10 @@ import optax
 from jax import Array
 
 from gradjax.core.decision import Decision
-from gradjax.core.fp8 import in_new_loss_scale
-from gradjax.core.gradient_stats import GradientStats
+from gradjax.core.fp8 import in_new_loss_scale, is_scaled, state_leaves
+from gradjax.core.gradient_stats import GradientStats, has_no_weight
 from gradjax.core.registry import Flow, declare
-from gradjax.core.states import read, walk
+from gradjax.core.states import arrays_in, read, walk
 from gradjax.core.trees import Leaves, Scalar, Tree
 
 
@@ -61,9 +61,7 @@ def after_call(
     """
     if not isinstance(opt_state, PendingFp8State):
         return in_new_loss_scale(optax.tree.where(decision.applied, new, old), growth), tx_state
-    is_used = ~decision.dropped
-    if stats is not None and stats.weight is not None:
-        is_used &= stats.weight > 0
+    is_used = ~decision.dropped & ~has_no_weight(stats)
     # Scales and largest magnitudes are never negative, so zeros stand for "no call yet".
     largest = {
         path: jnp.where(is_used, jnp.maximum(pending, new[path]), pending)
@@ -77,6 +75,17 @@ def after_call(
     pending = [jnp.where(is_open, x, 0) for x in in_new_loss_scale(largest, growth).values()]
     assigned = in_new_loss_scale(optax.tree.where(decision.applied, largest, old), growth)
     return assigned, PendingFp8State(pending, tx_state)
+
+
+def scaled_leaves(state: Tree) -> Leaves:
+    """The fp8 leaves in any form of a state that follow the loss scale, pending ones included."""
+    arrays = dict(arrays_in(state))
+    paths = list(filter(is_scaled, arrays))
+    for node in walk(read(state)):
+        if node.kind is PENDING_FP8 and node.outer:
+            assigned = enumerate(state_leaves(node.outer[-1].fields.get("params")))
+            paths += [(*node.place, "pending_fp8", str(i)) for i, own in assigned if is_scaled(own)]
+    return {path: arrays[path] for path in paths}
 
 
 def _open_calls(state: Tree) -> list[Array]:

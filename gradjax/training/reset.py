@@ -1,11 +1,15 @@
 """The way back for a run that is marked as diverged."""
 
+import warnings
+
 import jax.numpy as jnp
 
 from gradjax.core import checks, fp8
 from gradjax.core.loss_scale import LossScale
-from gradjax.core.states import find, read, walk, with_arrays
-from gradjax.core.trees import Scalar, Tree, with_leaves
+from gradjax.core.registry import Rank
+from gradjax.core.states import find, outermost, read, walk, with_arrays
+from gradjax.core.trees import Leaves, Scalar, Tree, shared_depth
+from gradjax.training.fp8_state import scaled_leaves
 
 
 def reset_guard(state: Tree, *, scale: Scalar | None = None) -> Tree:
@@ -39,15 +43,32 @@ def reset_guard(state: Tree, *, scale: Scalar | None = None) -> Tree:
             "state has no guard to reset. Pass the TrainState, or the state of "
             "gradjax.skip_nonfinite."
         )
-    reset = with_arrays(state, arrays)
-    if scale is None:
-        return reset
-    loss_scales = find(state, LossScale)
-    _check_scale(scale, loss_scales)
-    if len(loss_scales) > 1:
-        return reset
-    growth = scale / jnp.max(loss_scales[0].scale)
-    return with_leaves(reset, fp8.in_new_loss_scale(fp8.state_leaves(reset), growth))
+    if scale is not None:
+        _check_scale(scale, find(state, LossScale))
+        arrays |= _fp8_state_in(scale, state)
+    return with_arrays(state, arrays)
+
+
+def _fp8_state_in(scale: Scalar, state: Tree) -> Leaves:
+    """The fp8 leaves that follow a loss scale, each moved out of that of the nearest run."""
+    runs = list(outermost(read(state), lambda node: node.rank is Rank.GUARD or node.kind.reset))
+    if any(run.is_a(LossScale) for run in runs):
+        # The loop keeps a loss scale of its own, which may serve a guard that has none.
+        runs = [run for run in runs if find(run.source, LossScale)]
+    moved = {}
+    for path, leaf in scaled_leaves(state).items():
+        depth = max(shared_depth(path, run.place) for run in runs)
+        nearest = [run for run in runs if shared_depth(path, run.place) == depth]
+        scales = [node.state.scale for node in walk(nearest) if node.is_a(LossScale)]
+        if scales and len(nearest) > 1:
+            warnings.warn(
+                "The fp8 state stays in its old loss scale, because it could belong to several "
+                "runs. Reset each run by itself, together with its model.",
+                stacklevel=3,
+            )
+        elif scales:
+            moved[path] = fp8.rescaled(leaf, scale / scales[0])
+    return moved
 
 
 def _check_scale(scale: Scalar, loss_scales: list[LossScale]) -> None:

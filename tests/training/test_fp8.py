@@ -199,6 +199,60 @@ def test_gradients_stay_right_while_the_loss_scale_moves(tx):
     assert state.loss_scale.scale == 2.0**14
 
 
+def scaled_part(tree):
+    """The leaves that are about the gradient of a layer's output, in any form of a state."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return [f64(leaf) for path, leaf in leaves if "output_grad" in jax.tree_util.keystr(path)]
+
+
+def test_reset_guard_moves_the_fp8_state_of_each_run_by_its_own_factor():
+    variables = DENSE.init(jax.random.key(0), ONES)
+    variables[FP8] = jax.tree.map(jnp.ones_like, variables[FP8])
+
+    def run(scale):
+        return start(variables, loss_scale=scale and gradjax.dynamic_loss_scale(scale))
+
+    runs = gradjax.reset_guard({"a": run(2.0), "b": run(32.0), "plain": run(None)}, scale=8.0)
+    for name, factor in {"a": 4, "b": 0.25, "plain": 1}.items():
+        close(scaled_part(runs[name]), [factor * x for x in scaled_part(variables)])
+
+    members = jax.tree.map(lambda *x: jnp.stack(x), run(2.0), run(32.0))
+    expected = [np.stack([4 * x, x / 4]) for x in scaled_part(variables)]
+    close(scaled_part(gradjax.reset_guard(members, scale=8.0)), expected)
+
+    # Restored as dicts, the variables of an NNX model no longer have their types.
+    model, optimizer = nnx_pair(TX, nnx.Param, loss_scale=gradjax.dynamic_loss_scale(2.0))
+    restored = nnx.to_pure_dict(nnx.state((model, optimizer)))
+    expected = [4 * x for x in scaled_part(restored)]
+    close(scaled_part(gradjax.reset_guard(restored, scale=8.0)), expected)
+    with pytest.warns(UserWarning, match="could belong to several runs"):
+        gradjax.reset_guard((model, optimizer, nnx.clone(optimizer)), scale=8.0)
+
+
+def test_reset_guard_moves_the_fp8_state_of_an_open_batch():
+    @jax.jit
+    def call(state):
+        grad_fn = gradjax.value_and_grad(lambda v, x: DENSE.apply(v, x).sum())
+        return state.apply_gradients(grads=grad_fn(state.params, ONES, state=state)[1])
+
+    variables = DENSE.init(jax.random.key(0), ONES)
+    state = start(variables, gradjax.accumulate(TX, 2), loss_scale=gradjax.static_loss_scale(64.0))
+    state = call(gradjax.reset_guard(call(state), scale=4.0))
+    # The gradient of a sum is 1, times the loss scale.
+    history, _ = scaled_part(state.params)
+    assert history.max() == 4
+
+
+def test_an_fp8_layer_that_no_gradient_reaches_keeps_its_state():
+    model, optimizer = nnx_pair(optax.sgd(0.1), nnx.Param)
+    before = f64(model(ONES))
+    grad_fn = gradjax.nnx.value_and_grad(lambda model, x: jax.lax.stop_gradient(model(x)).sum())
+    _, grads, stats = grad_fn(model, ONES, state=optimizer)
+    gradjax.nnx.apply_gradients(model, optimizer, grads, stats=stats)
+    assert before.any()
+    close(model(ONES), before)
+
+
 Fp8Variable = nnx.variable_type_from_name(FP8, allow_register=True)
 
 

@@ -77,10 +77,7 @@ def rescale_fp8_state(plan: Plan) -> None:
 def change_of_loss_scale(plan: Plan) -> Any:
     """The factor from the saved loss scale of one run to the new one, if it is known to differ."""
     old, new = _loss_scale(plan.saved, {}), _loss_scale(plan.fresh, plan.values)
-    if old is None or new is None or np.all(old == new):
-        return None
-    # Under `vmap`, each member has a loss scale and a vector of its own.
-    return (new / old)[..., None] if new.ndim or old.ndim else new / old
+    return None if old is None or new is None or np.all(old == new) else new / old
 
 
 def _loss_scale(parts: list[Part], values: dict[Path, Any]) -> np.ndarray | None:
