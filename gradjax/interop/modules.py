@@ -9,6 +9,7 @@ from jax import Array
 
 from gradjax.core.trees import Tree
 from gradjax.interop.tensors import from_torch, to_torch
+from gradjax.transforms.wrapping.wrapper import with_extra_args
 
 
 def params_of(module: torch.nn.Module) -> dict[str, Array]:
@@ -46,7 +47,8 @@ def transform_grads_(
     """
     params = params_of(module)
     grads = zeros_for_missing(grads_of(module), params)
-    updates, state = optax.with_extra_args_support(tx).update(grads, state, params, **extra_args)
+    extra_args = {name: x.detach() if torch.is_tensor(x) else x for name, x in extra_args.items()}
+    updates, state = with_extra_args(tx).update(grads, state, params, **extra_args)
     tensors = to_torch(updates, copy=False)
     with torch.no_grad():
         for name, param in module.named_parameters():

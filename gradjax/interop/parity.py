@@ -1,6 +1,7 @@
 """An optax transform against a torch function, step by step."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -63,7 +64,9 @@ def assert_parity(
     params = params_of(module)
     state = tx.init(params)
     update = jax.jit(tx.update)
+    first = to_torch(params)
     compared = 0
+    has_moved = False
     with _restored(module):
         for step, given in enumerate(_random_grads(named, steps, seed) if grads is None else grads):
             _set_grads(named, given)
@@ -81,10 +84,18 @@ def assert_parity(
                     raise AssertionError(
                         f"The first difference is at step {step}, in the leaf '{name}': {mismatch}"
                     )
+                if compare == "params" and not has_moved:
+                    has_moved = bool(_mismatch(first[name], theirs, rtol, atol, by_leaf=True))
     if not compared:
         raise ValueError(
             "There was nothing to compare. Pass a module with trainable parameters, and at least "
             "one step of grads."
+        )
+    if compare == "params" and not has_moved:
+        warnings.warn(
+            "torch moved no parameter by more than the tolerance, so an optimizer that does "
+            "nothing would pass too. Use float32 parameters, a larger rate or more steps.",
+            stacklevel=2,
         )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from gradjax.core import checks
-from gradjax.core.trees import Path, Tree, map_named, name_of
+from gradjax.core.trees import Path, Tree, is_key, map_named, name_of
 
 _WIDE = {
     torch.float64: torch.float32,
@@ -47,7 +47,9 @@ def from_torch(tree: Tree, *, copy: bool = True) -> Tree:
 
 
 def to_torch(tree: Tree, *, copy: bool = True) -> Tree:
-    """Turns every array into a torch tensor, and float0 into `None`. Other leaves pass through.
+    """Turns every array into a torch tensor, and float0 into `None`.
+
+    Other leaves pass through, and so do typed random keys.
 
     Args:
         tree: Any pytree. An array on several devices is gathered on the first, and one on a TPU
@@ -58,7 +60,7 @@ def to_torch(tree: Tree, *, copy: bool = True) -> Tree:
     def convert(path: Path, leaf: Any) -> Any:
         if checks.is_traced(leaf):
             raise ValueError(f"The leaf '{name_of(path)}' is traced. Call to_torch outside jit.")
-        if not isinstance(leaf, (jax.Array, np.ndarray)):
+        if not isinstance(leaf, (jax.Array, np.ndarray)) or is_key(leaf):
             return leaf
         if leaf.dtype == jax.dtypes.float0:
             return None

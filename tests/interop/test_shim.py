@@ -143,3 +143,30 @@ def test_assert_parity_never_passes_on_nothing():
         interop.assert_parity(
             optax.identity(), print, tied_and_frozen(), grads=[{"typo": torch.ones(3)}]
         )
+
+
+def test_assert_parity_warns_if_doing_nothing_would_pass_too():
+    module = torch.nn.Linear(4, 3).bfloat16()
+    torch.nn.init.ones_(module.weight)
+    torch.nn.init.ones_(module.bias)
+    optimizer = torch.optim.AdamW(module.parameters(), lr=1e-4)
+    with pytest.warns(UserWarning, match="an optimizer that does nothing would pass"):
+        interop.assert_parity(
+            optax.set_to_zero(), lambda _: optimizer.step(), module, compare="params", steps=3
+        )
+
+
+def test_a_torch_loss_reaches_the_wrappers_inside_multi_steps():
+    module = torch.nn.Linear(1, 1)
+    loss = 0 * module(torch.ones(1)).sum() + 3
+    loss.backward()
+    tx = optax.MultiSteps(gradjax.skip_spikes(optax.identity(), window=2), 1)
+    state = tx.init(interop.params_of(module))
+    for _ in range(3):
+        state = interop.transform_grads_(module, tx, state, value=loss)
+    close(gradjax.metrics(state)["loss_threshold"], 3)
+
+
+def test_a_random_key_passes_through():
+    key = jax.random.key(0)
+    assert interop.to_torch({"key": key})["key"] is key
