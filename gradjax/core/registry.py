@@ -64,6 +64,7 @@ class Kind:
         by_group: Gives the names of some groups, and figures whose last axis runs over them.
         idle_groups: Gives those of them that have never had a gradient. The state is on the host.
         plain_norm: Whether the metric `grad_norm` is the Euclidean norm of the transform's input.
+        remembers_norms: Whether the transform judges gradients by the norms of earlier ones.
         reads_each_leaf: Tells whether the transform needs each leaf's norm, or only the total.
         decision: Gives the transform's own `Decision` on the last call that reached it.
         gathered: For a transform that gathers calls, gives their number and their mean loss.
@@ -105,6 +106,7 @@ class Kind:
     by_group: Callable[[Any], tuple[Collection[str], dict[str, Any]]] | None = None
     idle_groups: Callable[[Any], list[str]] | None = None
     plain_norm: bool = True
+    remembers_norms: bool = False
     reads_each_leaf: Callable[[Any], bool] | None = None
     decision: Callable[[Any], Any] | None = None
     gathered: Callable[[Any], tuple[Any, Any]] | None = None

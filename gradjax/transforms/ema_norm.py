@@ -30,6 +30,7 @@ declare(
     EmaNormState,
     "the average of scale_by_ema_norm",
     metrics=lambda state: {"grad_norm": state.ema_grad_norm},
+    remembers_norms=True,
     reads_each_leaf=lambda state: state.square_avg.ndim > state.square_avg_weight.ndim,
     subject="square_avg",
 )

@@ -75,6 +75,7 @@ declare(
         "clip_factor": state.spike_clip_factor,
         "clip_threshold": shown_threshold(state.clip_threshold),
     },
+    remembers_norms=True,
 )
 
 

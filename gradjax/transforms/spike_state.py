@@ -139,6 +139,7 @@ for _cls in SPIKE_STATES:
         warning=_after_a_changer,
         flow=Flow.WRAPS,
         metrics=_metrics,
+        remembers_norms=True,
         decision=_decision,
         incident=lambda node: _last_spike(node) or _not_watching(node.state),
     )

@@ -387,3 +387,14 @@ def test_the_bar_for_spikes_rises_with_the_root_of_a_smaller_batch(tx, calls, ri
 def test_a_skip_spikes_that_has_left_its_batches_gets_a_note():
     _, report = gradjax.adopt(JUDGED.init(0.0), after_two_batches_of_eight())
     assert "now judges single calls by the norms of whole batches" in str(report)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [JUDGED, gradjax.clip_by_zscore(), gradjax.clip_by_quantile(), gradjax.scale_by_ema_norm()],
+)
+def test_a_history_of_norms_gets_a_note_when_parameters_are_added(tx):
+    note = "now judges the gradients of other parameters"
+    head_only = state_of(tx, {"head": PARAMS["head"]})
+    assert note in str(gradjax.adopt(state_of(tx), head_only)[1])
+    assert note not in str(gradjax.adopt(state_of(tx), restored(state_of(tx)))[1])

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from gradjax.core.registry import Rank, is_from_optax
+from gradjax.core.registry import is_from_optax
 from gradjax.core.sharding.types import is_readable, on_host
 from gradjax.core.trees import Path, name_of, some_of
 from gradjax.training.adoption.arrays import are_equal, loses_squares
@@ -41,12 +41,8 @@ def carry(plan: Plan, fresh: Part, saved: Part) -> None:
     if not fresh.weights:
         _warn_of_changed_moments(plan, fresh, saved, leaves)
         _warn_of_new_moments(plan, fresh, leaves)
-    if fresh.node.rank is Rank.SPIKES and saved.is_gathered and not fresh.is_gathered:
-        plan.notes.append(
-            f"The skip_spikes at {name_of(fresh.place) or 'the top'} now judges single calls by "
-            "the norms of whole batches. If a call has fewer examples than a batch had, healthy "
-            "ones may be dropped until its window has caught up."
-        )
+    if fresh.kind.remembers_norms:
+        _note_other_norms(plan, fresh, saved)
 
 
 def _check_binding_settings(fresh: Part, saved: Part) -> None:
@@ -100,6 +96,22 @@ def _about_other_subject(plan: Plan, fresh: Part, saved: Part) -> set[Path]:
         new, old = shown_parameters(plan.fresh, plan.saved)
         is_same &= (plan.converts or new == old) and fresh.scope == saved.scope
     return set() if is_same else set(kind.about_subject or saved.leaves)
+
+
+def _note_other_norms(plan: Plan, fresh: Part, saved: Part) -> None:
+    """Says so if a history of norms goes on, although the new norms are of something else."""
+    new, old = shown_parameters(plan.fresh, plan.saved)
+    has_grown = plan.grown or (not plan.converts and (new - old or fresh.scope != saved.scope))
+    if saved.is_gathered and not fresh.is_gathered:
+        judged = "single calls by the norms of whole batches"
+    elif has_grown:
+        judged = "the gradients of other parameters than those whose norms it remembers"
+    else:
+        return
+    plan.notes.append(
+        f"The transform at {name_of(fresh.place)} now judges {judged}. If the new norms are "
+        "larger, it takes healthy gradients for too large until its history has caught up."
+    )
 
 
 def _warn_of_changed_moments(plan: Plan, fresh: Part, saved: Part, taken: dict[Path, Leaf]) -> None:

@@ -50,6 +50,7 @@ declare(
         "grad_norm": state.history_grad_norm,
         "clipped_leaves": state.clipped_leaves,
     },
+    remembers_norms=True,
     reads_each_leaf=lambda state: True,
     subject="history_names",
 )
