@@ -7,12 +7,14 @@ from flax.training import train_state
 
 from gradjax.core.decision import Decision
 from gradjax.core.registry import Flow, Order, Rank, declare
-from gradjax.core.states import USUAL_INNER
+from gradjax.core.states import USUAL_INNER, Node
 
 _INNER = (*USUAL_INNER, "fast_state", "adv_state")
 _MOMENTS = ("mu", "nu", "trace")
 _COPIES = ("z", "x0", "params0", "init_params", "init_particles", "cache")
 _AGES = ("count", "t")
+# The options of gradjax's transforms that may be a function of the gradients.
+_OPTIONS_BY_LEAF = ("exclude", "groups", "kinds", "stacked", "weights")
 
 GATHERS_CALLS = Order(
     Rank.BATCH,
@@ -44,6 +46,17 @@ MULTI_STEPS = declare(
     open_batch=("mini_step", "acc_grads"),
     counts_updates=("gradient_step",),
 )
+
+
+def _taken_for_a_schedule(node: Node) -> str | None:
+    scheduled = node.state.hyperparams_states or {}
+    name = next((name for name in _OPTIONS_BY_LEAF if name in scheduled), None)
+    return name and (
+        f"optax.inject_hyperparams calls the function {name}= as a schedule, on the count of "
+        f"steps. For a gradjax transform it must get the gradients: add static_args='{name}'."
+    )
+
+
 declare(
     optax.InjectStatefulHyperparamsState,
     "injected hyperparameters",
@@ -54,6 +67,7 @@ declare(
         for name in state.hyperparams
         if name not in (state.hyperparams_states or {})
     ],
+    warning=_taken_for_a_schedule,
     flow=Flow.WRAPS,
 )
 declare(optax.PartitionState, "inner_states", inner_by_name=("inner_states",))

@@ -160,7 +160,9 @@ def followers(node: Node) -> Iterator[Node]:
                 depth == len(parent.place) + 1 and own.place[depth - 1] in parent.kind.inner_by_name
             )
             is_named = depth == len(parent.place) and _is_named_chain(parent.source)
-            if is_named or (own.place[depth].isdecimal() and not is_label):
+            # What stands beside a foreign state lies in one of its fields, and follows nothing.
+            is_numbered = depth < len(own.place) and own.place[depth].isdecimal()
+            if is_named or (is_numbered and not is_label):
                 yield other
 
 

@@ -207,8 +207,8 @@ class SkipNonfinite(Wrapper):
         if max(given, 1) != max(expected, 1):
             raise ValueError(
                 f"The gradients have {given} leaves, but the parameters had {expected}. Pass "
-                "gradients with the parameters' structure. An NNX model with fp8 state needs "
-                "gradjax.nnx.apply_gradients."
+                "gradients with the parameters' structure. In NNX, give value_and_grad the "
+                "optimizer's wrt=, and use gradjax.nnx.apply_gradients if there is fp8 state."
             )
 
 

@@ -140,6 +140,7 @@ def test_a_log_that_raises_ends_the_run_and_is_named(how):
     assert __file__ in error.text
 
 
+@pytest.mark.filterwarnings("ignore:The clip or optimizer whose state")
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_every_figure_arrives_and_nothing_large_does(name, caplog):
     params = random_tree(0, {"w": (40, 30), "b": (500,)})

@@ -255,6 +255,31 @@ def test_only_a_harmful_order_warns_and_only_once(order, complaint):
     assert [complaint in str(warning.message) for warning in seen] == [True] * bool(complaint)
 
 
+@pytest.mark.parametrize(
+    ("factory", "option"),
+    [(gradjax.clip_by_global_norm, "weights"), (gradjax.adaptive_grad_clip, "exclude")],
+)
+def test_a_function_of_the_gradients_that_is_taken_for_a_schedule_warns(factory, option):
+    options = {option: lambda tree: jax.tree.map(lambda leaf: leaf.ndim > 1, tree)}
+    with pytest.warns(UserWarning, match=f"static_args='{option}'"):
+        state_of(optax.inject_hyperparams(factory)(1.0, **options))
+    with warnings.catch_warnings(action="error"):
+        state_of(
+            optax.inject_hyperparams(factory, static_args=option)(lambda count: 1.0, **options)
+        )
+
+
+def test_the_order_is_checked_inside_a_foreign_wrapper_with_moments():
+    class ForeignState(NamedTuple):
+        inner_state: Any
+        slow: Any
+
+    inner = gradjax.accumulate(SGD, 2)
+    foreign = inner._replace(init=lambda params: ForeignState(inner.init(params), {"w": params}))
+    with pytest.warns(UserWarning, match="An optimizer follows accumulate"):
+        state_of(optax.chain(foreign, optax.adam(0.1)))
+
+
 def test_explain_names_a_harmful_order_that_no_wrapper_could_see_at_init():
     tx = optax.MultiSteps(gradjax.skip_nonfinite(SGD), 2)
     state = tx.init(PARAMS)

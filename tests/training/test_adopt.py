@@ -425,6 +425,7 @@ def identity_of(path, state):
 
 @pytest.mark.parametrize("seed", range(60))
 @pytest.mark.filterwarnings("ignore:The wrappers are in a harmful order")
+@pytest.mark.filterwarnings("ignore:The clip or optimizer whose state")
 @pytest.mark.filterwarnings("ignore:tx has a schedule")
 @pytest.mark.filterwarnings("ignore:The moments of .* start afresh")
 def test_between_random_chains_nothing_is_misplaced_or_lost_unreported(seed):
