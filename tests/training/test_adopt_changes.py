@@ -398,3 +398,13 @@ def test_a_history_of_norms_gets_a_note_when_parameters_are_added(tx):
     head_only = state_of(tx, {"head": PARAMS["head"]})
     assert note in str(gradjax.adopt(state_of(tx), head_only)[1])
     assert note not in str(gradjax.adopt(state_of(tx), restored(state_of(tx)))[1])
+
+
+def test_the_calls_of_a_batch_without_parameters_do_not_count_for_a_new_one():
+    def gathering(label):
+        groups = {"gathered": gradjax.accumulate(SGD, 2), "plain": SGD}
+        return state_of(optax.partition(groups, {"body": label, "head": "plain"}))
+
+    state, _ = gradjax.adopt(gathering("gathered"), trained(gathering("plain"), 1))
+    moved = state.params["body"] - trained(state, 3, first=1).params["body"]
+    close(moved, GRADS["body"][1:3].mean(0))
