@@ -38,6 +38,20 @@ def joined(like: Tree, trained: Tree, state: Leaves) -> Tree:
     return with_leaves(type(like)(whole), state)
 
 
+def assigned(old: Leaves, new: Leaves) -> Leaves:
+    """The new fp8 state, except for the layers that no gradient has reached.
+
+    Their "gradients" are zeros, and with a scale of 0 they would give only zeros or NaN from then
+    on. A leaf may stack several layers, each with one vector.
+    """
+
+    def leaf(path: Path) -> Array:
+        is_unreached = jnp.all(jnp.atleast_1d(new[path]) == 0, axis=-1, keepdims=True)
+        return jnp.where(is_unreached, old[path], new[path]).reshape(old[path].shape)
+
+    return old | {path: leaf(path) for path in new}
+
+
 def is_scaled(path: Path) -> bool:
     """Whether the leaf is about a layer's output gradient, and so measured under the loss scale."""
     return any(name in ("output_grad_scale", "output_grad_amax_history") for name in path)

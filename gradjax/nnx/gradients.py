@@ -23,6 +23,7 @@ from gradjax.core.trees import (
     is_key,
     name_of,
     named_leaves,
+    with_leaves,
 )
 from gradjax.nnx.layer import NormalizerStat
 from gradjax.training import outputs
@@ -125,11 +126,11 @@ def value_and_grad(
             preconditioner=preconditioner,
         )
         new_counts, new_statistics = stats.carry
-        new_fp8_state = nnx.filter_state(grads, is_fp8)
+        old_fp8_state = nnx.filter_state(params, is_fp8)
+        assigned = fp8.assigned(fp8.state_leaves(params), fp8.state_leaves(grads))
+        new_fp8_state = with_leaves(old_fp8_state, assigned)
         # Copies, because the model's own variables are about to change.
-        earlier = jax.tree.map(
-            lambda x: x, (statistics, averages, nnx.filter_state(params, is_fp8))
-        )
+        earlier = jax.tree.map(lambda x: x, (statistics, averages, old_fp8_state))
         # `optimizer.update` cannot go back to them, so an overflow is kept out of the model here.
         peers = layout.peers(grads)
         norm = agreed_norm(measure(gradients(grads), layout.axes(grads)), peers)

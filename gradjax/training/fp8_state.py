@@ -7,7 +7,7 @@ import optax
 from jax import Array
 
 from gradjax.core.decision import Decision
-from gradjax.core.fp8 import in_new_loss_scale, is_scaled, state_leaves
+from gradjax.core.fp8 import assigned, in_new_loss_scale, is_scaled, state_leaves
 from gradjax.core.gradient_stats import GradientStats, has_no_weight
 from gradjax.core.registry import Flow, declare
 from gradjax.core.states import arrays_in, read, walk
@@ -59,8 +59,13 @@ def after_call(
 
     `growth` is the factor by which that call changed the loss scale.
     """
+
+    def if_applied(values: Leaves) -> Leaves:
+        state = optax.tree.where(decision.applied, assigned(old, values), old)
+        return in_new_loss_scale(state, growth)
+
     if not isinstance(opt_state, PendingFp8State):
-        return in_new_loss_scale(optax.tree.where(decision.applied, new, old), growth), tx_state
+        return if_applied(new), tx_state
     is_used = ~decision.dropped & ~has_no_weight(stats)
     # Scales and largest magnitudes are never negative, so zeros stand for "no call yet".
     largest = {
@@ -73,8 +78,7 @@ def after_call(
     lost_batch = decision.dropped & jnp.any(had_calls & ~has_calls)
     is_open = has_calls.any() & ~lost_batch
     pending = [jnp.where(is_open, x, 0) for x in in_new_loss_scale(largest, growth).values()]
-    assigned = in_new_loss_scale(optax.tree.where(decision.applied, largest, old), growth)
-    return assigned, PendingFp8State(pending, tx_state)
+    return if_applied(largest), PendingFp8State(pending, tx_state)
 
 
 def scaled_leaves(state: Tree) -> Leaves:
@@ -83,8 +87,8 @@ def scaled_leaves(state: Tree) -> Leaves:
     paths = list(filter(is_scaled, arrays))
     for node in walk(read(state)):
         if node.kind is PENDING_FP8 and node.outer:
-            assigned = enumerate(state_leaves(node.outer[-1].fields.get("params")))
-            paths += [(*node.place, "pending_fp8", str(i)) for i, own in assigned if is_scaled(own)]
+            places = enumerate(state_leaves(node.outer[-1].fields.get("params")))
+            paths += [(*node.place, "pending_fp8", str(i)) for i, own in places if is_scaled(own)]
     return {path: arrays[path] for path in paths}
 
 

@@ -194,16 +194,13 @@ class Step:
         return jax.random.fold_in(rng, collectives.index(self.axes) * self.microbatches + place)
 
     def _merged_fp8_state(self, byproducts: _Byproducts, weights: slicing.Weights) -> Leaves:
-        """The largest values over all samples. A batch of weight 0 leaves the state as it was.
-
-        So does a layer that no gradient reaches, whose scales would else become 0.
-        """
+        """The largest values over all samples. A batch of weight 0 leaves the state as it was."""
         merged = {}
         old_state = fp8.state_leaves(self.params)
         for (path, old), values in zip(old_state.items(), byproducts.fp8_state, strict=True):
             shared = types.without(self.axes, types.varying(old))
             new = outputs.largest(values, byproducts.is_used, shared)
-            merged[path] = jnp.where((weights.total() == 0) | jnp.all(new == 0), old, new)
+            merged[path] = jnp.where(weights.total() == 0, old, new)
         return merged
 
     def _check_reduced(self, loss: Array, leaves: Leaves, traffic: Callable[[], Traffic]) -> None:

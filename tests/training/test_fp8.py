@@ -175,6 +175,7 @@ def test_a_call_of_weight_zero_brings_no_state_to_its_batch():
 
 
 DENSE = nn.Dense(4, dot_general_cls=DOT)
+SHORT = nn.Dense(4, dot_general_cls=DOT)
 ONES = jnp.ones((4, 4))
 
 
@@ -251,6 +252,31 @@ def test_an_fp8_layer_that_no_gradient_reaches_keeps_its_state():
     gradjax.nnx.apply_gradients(model, optimizer, grads, stats=stats)
     assert before.any()
     close(model(ONES), before)
+
+
+@pytest.mark.parametrize("every", [None, 2])
+def test_a_stacked_fp8_layer_moves_only_on_the_calls_that_reach_it(every):
+    """The first layer is reached by every second call, and the other by none."""
+
+    @jax.jit
+    def call(state, size):
+        def loss_fn(variables):
+            layer = jax.tree.map(lambda leaf: leaf[0], variables)
+            return jax.lax.cond(
+                size > 0, lambda: SHORT.apply(layer, size * ONES).sum(), lambda: 0.0
+            )
+
+        return state.apply_gradients(grads=jax.grad(loss_fn)(state.params))
+
+    variables = jax.tree.map(lambda x: jnp.stack([x, x]), SHORT.init(jax.random.key(0), ONES))
+    tx = optax.sgd(0.0)
+    state = start(variables, gradjax.accumulate(tx, every) if every else tx)
+    for size in [100.0, 0.0, *[2.0, 0.0] * 5]:
+        state = call(state, size)
+    (layers,) = state.params[FP8].values()
+    # The outlier has left the history, and 448 is the largest value of the format.
+    close(layers["input_amax_history"], np.array([[2] * 4, [0] * 4]))
+    close(layers["input_scale"], np.array([[2 / 448], [1]]))
 
 
 Fp8Variable = nnx.variable_type_from_name(FP8, allow_register=True)
