@@ -334,3 +334,23 @@ def test_there_are_ten_peaks():
     assert [(peak.line, peak.largest) for peak in peaks] == [
         (line, 2.0 ** (line - 1)) for line in range(13, 3, -1)
     ]
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.value_and_grad])
+def test_a_batch_of_only_padding_is_a_division_by_zero(transform):
+    def loss_fn(logits, y):
+        losses = optax.softmax_cross_entropy_with_integer_labels
+        return jnp.mean(losses(logits, y), where=y != -100)  # here
+
+    found(transform(loss_fn), X, np.full(4, -100), operation="div", backward=False)
+
+
+def test_a_nan_that_decides_an_argmax_is_not_called_harmless():
+    def greedy(logits):
+        return jnp.log(logits).argmax(-1)
+
+    assert text_of(healthy(greedy, X)).startswith("A NaN that is made at")
+    text = text_of(healthy(greedy, planted(POSITIVE, (1, 2), np.nan)))
+    assert text.startswith("A NaN that is in the argument logits decides the whole numbers")
+    masked = planted(POSITIVE, (1, 2), 0)
+    assert text_of(healthy(greedy, masked)).startswith("All results are finite.")

@@ -294,3 +294,15 @@ def test_a_long_wait_shows_progress_on_a_terminal_alone(is_terminal, monkeypatch
     healthy(jnp.negative, X)
     assert ("check_numerics: operation 1" in stream.getvalue()) == is_terminal
     assert not stream.getvalue().rstrip("\r").rpartition("\r")[2].strip()
+
+
+def test_the_batch_is_not_taken_for_the_parameters():
+    def loss_fn(net, batch):
+        norms = jnp.linalg.norm(net(batch["x"]), axis=-1)  # here
+        return jnp.mean(norms * batch["weights"])
+
+    batch = {"x": jnp.zeros((3, 2)), "weights": jnp.ones(3)}
+    net = nnx.Linear(2, 2, use_bias=False, rngs=nnx.Rngs(0))
+    found(nnx.grad(loss_fn), net, batch, layer="args/0/kernel")
+    plain = jax.grad(lambda w, batch: loss_fn(lambda x: x @ w, batch))
+    found(plain, jnp.ones((2, 2)), batch, layer="w")

@@ -12,7 +12,7 @@ from gradjax.reporting.numerics.verdict import Verdict
 _TWO_WHERES = "jnp.where(ok, f(jnp.where(ok, x, 1.0)), 0.0)"
 _FULLY_MASKED = (
     "If a whole row is masked, leave one position of it open, or mask with jnp.finfo(dtype).min "
-    "in place of -inf."
+    "in place of -inf. Set that with jnp.where: added to a score, it can overflow to -inf."
 )
 _MASKED_LABEL = (
     "A label may point at a masked logit. Check the labels against the mask, and leave out such "
@@ -31,6 +31,10 @@ _DIVISION = (
     "epsilon), with an epsilon that the dtype can hold."
 )
 _MATRIX = "The matrix is singular or not positive definite. Add a small multiple of the identity."
+_INDEX = (
+    "An index is out of range, and JAX fills such elements with NaN. Check the token ids or "
+    "labels against the size of the table, and replace those of padding, such as -100."
+)
 _BY_OPERATION = {
     "cholesky": _MATRIX,
     "custom_linear_solve": _MATRIX,
@@ -42,10 +46,7 @@ _BY_OPERATION = {
     "div": _DIVISION,
     "integer_pow": _DIVISION,
     "pow": "A fractional or negative power needs a base above 0. Clamp the base.",
-    "gather": (
-        "An index is out of range, and JAX fills such elements with NaN. Check the token ids or "
-        "labels against the size of the table, and replace those of padding, such as -100."
-    ),
+    "gather": _INDEX,
 }
 
 
@@ -81,7 +82,7 @@ def for_origin(fault: Fault, verdict: Verdict) -> str:
         return "0 times an infinity is NaN. Apply the mask with jnp.where, and not as a factor."
     if fault.uses_mask:
         return _FULLY_MASKED
-    if verdict.backward and fault.operation != "gather":
+    if verdict.backward and _BY_OPERATION.get(fault.operation or "") not in (_MATRIX, _INDEX):
         return (
             "The value is finite here, but its derivative is not, as for a root or a norm at 0. "
             "Add an epsilon, as in jnp.sqrt(jnp.sum(x * x) + 1e-12). If a where discards this "
@@ -89,8 +90,8 @@ def for_origin(fault: Fault, verdict: Verdict) -> str:
         )
     if fault.owner != USER and fault.operation in ("div", "rsqrt"):
         return (
-            "The divisor is 0. If this is the optimizer, give it an eps above 0, and keep the "
-            "parameters and its state in float32: 1e-8 is 0 in float16."
+            "The divisor is 0, as for a zero vector. Give the function an eps above 0. If it is "
+            "the optimizer, keep the parameters and its state in float32: 1e-8 is 0 in float16."
         )
     if fault.operation in jaxprs.KERNELS:
         return "Call it on its own with these operands, and look for the fault inside."

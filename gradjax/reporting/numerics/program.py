@@ -74,6 +74,7 @@ class _Flat:
         variables, self._state_structure = jax.tree.flatten_with_path(state)
         self._places = [place for place, (path, item) in enumerate(items) if _is_traced(path, item)]
         self.arrays = [self._items[place] for place in self._places]
+        self.plain_count = len(self.arrays)
         self.arrays += [array for _, array in variables]
         numbered = jax.tree.unflatten(self._structure, range(len(items)))
         paths = [path for path, _ in named_leaves(numbered, is_leaf=None)]
@@ -127,7 +128,7 @@ def trace(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
 
     old_guards = find((args, kwargs), GuardState)
     in_guards = set(map(id, jax.tree.leaves(old_guards)))
-    are_parameters = _parameters(paths, arrays)
+    are_parameters = _parameters(paths, arrays, flat.plain_count)
     leaves = [
         Leaf(name_of(path), array, is_parameter, id(given) in in_guards)
         for path, array, is_parameter, given in zip(
@@ -209,9 +210,15 @@ def _scales_of_overflows(arguments: Any) -> dict[int, Array]:
     return earlier
 
 
-def _parameters(paths: list[tuple[str, ...]], arrays: list[Array]) -> list[bool]:
-    """Which arrays are parameters or moments. If no name tells, the first argument's are."""
-    named = [not _NAMES_OF_PARAMETERS.isdisjoint(path) for path in paths]
+def _parameters(paths: list[tuple[str, ...]], arrays: list[Array], plain_count: int) -> list[bool]:
+    """Which arrays are parameters or moments. If nothing tells, the first argument's are.
+
+    The arrays of NNX objects come after the first `plain_count`.
+    """
+    # In a last key, such a name is more often that of a batch's weights.
+    named = [not _NAMES_OF_PARAMETERS.isdisjoint(path[:-1] or path) for path in paths]
+    if not any(named):
+        named = [place >= plain_count and is_float(x.dtype) for place, x in enumerate(arrays)]
     if not any(named):
         named = [path[0] == paths[0][0] for path in paths]
     forms = [(path[-1], array.shape) for path, array in zip(paths, arrays, strict=True)]

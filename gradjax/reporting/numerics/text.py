@@ -45,6 +45,15 @@ def _no_origin(verdict: Verdict) -> str:
         return _wrapped(
             "The guard dropped this call as an overflow, but the replay cannot tell why."
         )
+    if verdict.deciding:
+        fault, result = verdict.deciding
+        source = f"is made {_at(fault.site or Site())}"
+        source = f"is in the argument {fault.path}" if fault.path else source
+        return _wrapped(
+            f"A NaN that {source} decides the whole numbers or flags in {result}, as through",
+            "argmax or a comparison. They are meaningless, unless you test for NaN on purpose.",
+            "To have it followed, also return the floats that they come from.",
+        )
     sentences = ["All results are finite."]
     if verdict.meant:
         sentences = [

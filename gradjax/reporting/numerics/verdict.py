@@ -38,6 +38,7 @@ class Verdict:
         is_dropped: Whether a guard among the results dropped the call as an overflow.
         recovered: The user's overflows before the origin that reach no result, one for each line.
         discarded: The user's other faults that reach no result, one for each line.
+        deciding: The earliest NaN that went into an integer or boolean result, and that result.
         meant: The paths of the results that hold a mask, a placeholder or an argument's NaN.
         largest_leaves: Of gradients that are too large to square, the largest or its candidates.
     """
@@ -50,6 +51,7 @@ class Verdict:
     is_dropped: bool
     recovered: list[Fault]
     discarded: list[Fault]
+    deciding: tuple[Fault, str] | None
     meant: list[str]
     largest_leaves: list[str]
     peaks: tuple[Peak, ...]
@@ -65,6 +67,10 @@ def judge(program: Program, ledger: Ledger, results: Sequence[Value]) -> Verdict
     dropping = [guard for guard in guards if _has_dropped(guard, program.old_guards)]
     named = list(zip(program.result_paths, results[:count], strict=True))
     arrivals = _arrivals(named, ledger.rejected, bool(dropping))
+
+    for fault, route, _ in arrivals:
+        # To be a result is a use too, though no later operation has seen it.
+        fault.is_used_forward |= not route & Route.BACKWARD
 
     faults = list(ledger.faults.values())
     roots = {fault: _root(fault, faults) for fault in {fault for fault, _, _ in arrivals}}
@@ -88,6 +94,7 @@ def judge(program: Program, ledger: Ledger, results: Sequence[Value]) -> Verdict
         is_dropped=bool(dropping),
         recovered=recovered,
         discarded=_one_for_each_line([f for f in harmless if f.cause != "overflow"]),
+        deciding=min(_deciding(named), key=lambda pair: pair[0].number, default=None),
         meant=[path for path, value in named if value.faults],
         largest_leaves=_largest_leaves(dropping, program, ledger) if is_unsquarable else [],
         peaks=ledger.peaks.highest(overflows, first=recovered),
@@ -116,6 +123,16 @@ def _arrivals(
     if is_dropped and not arrivals:
         return [_Arrival(fault, rejected[fault]) for fault in rejected if fault.kind > Kind.MASK]
     return arrivals
+
+
+def _deciding(results: Sequence[tuple[str, Value]]) -> list[tuple[Fault, str]]:
+    """An integer cannot hold a NaN, but `argmax` gives a meaningless one for it."""
+    return [
+        (fault, path)
+        for path, value in results
+        for fault, route in value.tested.items()
+        if fault.kind == Kind.BORN and np.isnan(fault.value) and not fault.is_internal(route)
+    ]
 
 
 def _has_dropped(guard: GuardState, old_guards: Sequence[GuardState]) -> bool:
