@@ -12,6 +12,7 @@ _SHORTEST_BLOCK = 3
 _LONGEST_BLOCK = 100
 # Trouble must have lasted for this many blocks, which is a tenth of a run of up to 5,000 rows.
 _LASTING = 5
+_MOST_GROWTH_OF_NOISE = 5
 _FEWEST_SPIKES = 5
 _FREQUENT_SPIKES = 0.03
 # A loss scale is given this many steps to find its level, and may then lose this many halvings.
@@ -25,7 +26,8 @@ _ROWS_WITHOUT_GRADIENT = 50
 def slow_trouble(history: History) -> list[str]:
     """A paragraph for each finding, the gravest first."""
     found = [_risen_loss(history, key) for key in loss_keys(history)]
-    found += [_frequent_spikes(history), _falling_scale(history), _lost_gradients(history)]
+    rules = (_frequent_spikes, _falling_scale, _lost_gradients, _lost_updates)
+    found += [rule(history) for rule in rules]
     return [text for text in found if text]
 
 
@@ -93,7 +95,10 @@ def _risen_loss(history: History, key: str) -> str | None:
         return None
     levels = blocks.medians
     best = int(levels.argmin())
+    # The noise grows with the loss, and a great rise must not hide in its own.
     noise = np.median(blocks.noise[max(best - _LASTING, 0) :])
+    early_noise = np.median(blocks.noise[max(best - _LASTING, 0) : max(best, _LASTING) + 1])
+    noise = min(noise, _MOST_GROWTH_OF_NOISE * early_noise)
     progress = levels[: best + 1].max() - levels[best]
     margin = max(0.1 * progress, 0.15 * abs(levels[best]), 6 * noise)
     if levels[-_LASTING:].min() <= levels[best] + margin:
@@ -101,7 +106,8 @@ def _risen_loss(history: History, key: str) -> str | None:
 
     now = np.median(levels[-_LASTING:])
     # It began when the loss last lay within its noise, or a twentieth of the rise, of its best.
-    is_low = levels <= levels[best] + max(0.05 * (now - levels[best]), 3 * noise)
+    # Of a rise by orders of magnitude, a twentieth would be far above the margin.
+    is_low = levels <= levels[best] + max(min(0.05 * (now - levels[best]), margin), 3 * noise)
     first = int(np.flatnonzero(is_low)[-1] + 1)
     halfway = first + int(np.argmax(levels[first:] >= (now + levels[best]) / 2))
     start = int(blocks.starts[first])
@@ -222,3 +228,19 @@ def _lost_gradients(history: History) -> str | None:
         "saturated, or for a router that no longer picks them."
     )
     return text if since else None
+
+
+def _lost_updates(history: History) -> str | None:
+    """A run whose weights once moved, and have long stood still although they get gradients."""
+    latest = history.between(-_ROWS_WITHOUT_GRADIENT, None)
+    keys = history.groups("update_norm").values()
+    if not keys or not all((latest[key] == 0).all() for key in keys):
+        return None
+    moved = np.flatnonzero(np.any([history[key] > 0 for key in keys], axis=0))
+    has_gradients = any((latest[key] > 0).any() for key in history.groups("grad_norm").values())
+    if not len(moved) or not has_gradients:
+        return None
+    return (
+        f"No weight has moved since about step {history.steps[moved[-1]]:.0f}, although there are "
+        "gradients. Look for a schedule that has taken the learning rate to 0, or near it."
+    )

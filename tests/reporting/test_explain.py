@@ -281,6 +281,27 @@ def test_a_group_that_has_lost_its_gradient_is_dated():
     assert "gradient: expert (since step 700)." in gradjax.explain(state_of(), history=history)
 
 
+def test_weights_that_have_stopped_are_dated_unless_others_move():
+    stopped = {"loss": losses(0), "grad_norm/a": STEPS**0, "update_norm/a": 1.0 * (STEPS <= 700)}
+    assert "has moved since about step 700," in gradjax.explain(state_of(), history=stopped)
+    others_move = stopped | {"update_norm/b": STEPS**0}
+    assert gradjax.explain(state_of(), history=others_move) == "No step has been dropped."
+
+
+@pytest.mark.parametrize(
+    "factor",
+    [
+        np.where(STEPS > 600, 1000 * np.random.default_rng(1).exponential(size=2000), 1)[::10],
+        1.3 ** np.maximum(STEPS[::10] / 10 - 100, 0),
+    ],
+)
+def test_a_rise_by_orders_of_magnitude_is_found_and_dated(factor):
+    history = {"loss": losses(0)[::10] * factor}
+    text = gradjax.explain(state_of(), history=history)
+    began = int(re.match(r"The loss began to rise at about step (\d+)", text)[1])
+    assert abs(began - np.flatnonzero(factor != 1)[0]) <= 6
+
+
 def test_a_loss_that_is_no_longer_finite_is_dated():
     history = {"loss": np.where(STEPS > 900, np.nan, losses(0))}
     assert "has not been finite since step 901" in gradjax.explain(state_of(), history=history)
