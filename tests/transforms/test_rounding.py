@@ -343,3 +343,12 @@ def test_master_weights_takes_large_leaves_in_turn_and_loses_no_bit(dtype):
 
     wide = gradjax.TrainState.create(apply_fn=None, params=grads, tx=optax.sgd(2**-12))
     identical(gradjax.adopt(wide, compiled(state, grads))[0].params, expected)
+
+
+def test_master_weights_notices_parameters_that_have_become_float32():
+    """So they do under Equinox's `apply_updates`, which only adds."""
+    tx = gradjax.master_weights(optax.sgd(0.1))
+    weight = jnp.ones(2, jnp.bfloat16)
+    updates, state = tx.update(weight, tx.init(weight), weight)
+    with pytest.raises(ValueError, match=r"is float32, but .* Apply the updates with optax"):
+        tx.update(weight, state, weight + updates)

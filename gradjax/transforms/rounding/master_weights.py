@@ -14,7 +14,15 @@ from gradjax.core.numerics import widen
 from gradjax.core.registry import declare
 from gradjax.core.sharding import types
 from gradjax.core.sharding.layout import Layout
-from gradjax.core.trees import Leaves, Path, Tree, map_named, name_of, named_leaves, with_leaves
+from gradjax.core.trees import (
+    Leaves,
+    Tree,
+    gradients,
+    map_named,
+    name_of,
+    named_leaves,
+    with_leaves,
+)
 from gradjax.transforms.rounding import formats
 from gradjax.transforms.rounding.wrapper import Rounding, facts_of_a_rounding, narrow_leaves
 
@@ -82,20 +90,23 @@ class _MasterWeights(Rounding):
         remainders = map_named(lambda path, _: zeros.get(path), params)
         return MasterWeightsState(remainders, self.start_inner(params))
 
-    def widened(self, narrow: Leaves, state: MasterWeightsState) -> Leaves:
+    def widened(self, params: Tree, state: MasterWeightsState) -> Leaves:
+        narrow = narrow_leaves(params)
         remainders = dict(named_leaves(state.remainders))
-
-        def master(path: Path, leaf: Any) -> Any:
+        for path, leaf in gradients(params).items():
             remainder = remainders.get(path)
-            if remainder is None or remainder.dtype != formats.remainder_dtype(leaf.dtype):
+            if remainder is None:
+                fits = path not in narrow
+            else:
+                fits = path in narrow and remainder.dtype == formats.remainder_dtype(leaf.dtype)
+            if not fits:
                 raise ValueError(
                     f"The parameter '{name_of(path)}' is {leaf.dtype}, but master_weights was "
                     "initialized with another dtype. Cast the parameters before init, or use "
-                    "gradjax.adopt(fresh_state, saved_state)."
+                    "gradjax.adopt(fresh_state, saved_state). Apply the updates with "
+                    "optax.apply_updates, which keeps the dtype, and not with Equinox's function."
                 )
-            return formats.join(widen(leaf), remainder)
-
-        return {path: master(path, leaf) for path, leaf in narrow.items()}
+        return {path: formats.join(widen(x), remainders[path]) for path, x in narrow.items()}
 
     def rounded(
         self, exact: Leaves, params: Tree, state: MasterWeightsState

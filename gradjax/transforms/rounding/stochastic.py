@@ -108,8 +108,8 @@ class _StochasticRounding(Rounding):
         stored = {path: leaves[path].astype(jnp.bfloat16) for path in moments}
         return StochasticRoundingState(jnp.zeros((), jnp.uint32), with_leaves(inner_state, stored))
 
-    def widened(self, narrow: Leaves, state: StochasticRoundingState) -> Leaves:
-        return {path: widen(leaf) for path, leaf in narrow.items()}
+    def widened(self, params: Tree, state: StochasticRoundingState) -> Leaves:
+        return {path: widen(leaf) for path, leaf in narrow_leaves(params).items()}
 
     def inner_step(
         self, update: Callable[[Tree], Any], params: Tree, state: StochasticRoundingState

@@ -31,7 +31,7 @@ class Rounding(Wrapper):
     """A wrapper whose updates lead from each 16-bit parameter exactly to its next value."""
 
     @abc.abstractmethod
-    def widened(self, narrow: Leaves, state: Any) -> Leaves:
+    def widened(self, params: Tree, state: Any) -> Leaves:
         """The 16-bit parameters as `tx` is to see them."""
 
     @abc.abstractmethod
@@ -60,7 +60,7 @@ class Rounding(Wrapper):
         self, batch: BatchFacts, grads: Tree, state: Any, params: Tree, **extra_args: Any
     ) -> tuple[Tree, Any]:
         narrow = narrow_leaves(params)
-        before = self.widened(narrow, state)
+        before = self.widened(params, state)
         wide_params = with_leaves(params, before)
         wide_grads = as_wide_as(wide_params, grads)
         update = with_parcels(with_extra_args(self.tx).update, batch)
