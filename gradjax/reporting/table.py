@@ -41,6 +41,11 @@ def gradient_table(grads: Tree, params: Tree = None, *, state: Tree) -> str:
     fix = "Return the gradients from jit, or use leaf_norms inside it."
     checks.on_host("gradient_table", (grads, params), fix)
     found = scale_in(state)
+    if found is not None and jnp.ndim(found):
+        raise ValueError(
+            "state has a loss scale for each member of a vmap or pmap. Pass the gradients, the "
+            "parameters and the state of one member, such as jax.tree.map(lambda x: x[0], state)."
+        )
     scale = 1.0 if found is None else float(found)
     leaves = gradients(grads)
     weights = gradients(params)

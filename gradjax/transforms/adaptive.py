@@ -121,7 +121,7 @@ def adaptive_grad_clip(
         roles = roles_of(grads)
         if roles is not None:
             roles = tuple(role for path, role in zip(grads, roles, strict=True) if path in within)
-        pairs = [(grads[path], weights[path]) for path in within]
+        pairs = [(grads[path], types.sharded_like(weights[path], grads[path])) for path in within]
         clipped = dict(zip(within, _clip(pairs, clipping, eps, units, roles), strict=True))
         return with_leaves(updates, clipped), state
 

@@ -237,3 +237,9 @@ def test_a_dropped_spike_neither_flattens_the_loss_nor_looks_like_a_stall():
     assert loss.get_yscale() == "log"
     assert heat_map.collections[0].get_array().tolist() == [[0.1, 0.2, 0.2, 0.2, 0.3, None]]
     assert gradjax.plot_metrics({"loss": [-1.0, 1.0, 1.0, 600.0]}).axes[0].get_yscale() == "linear"
+
+
+def test_the_table_is_for_one_member():
+    scales = jax.vmap(lambda _: gradjax.dynamic_loss_scale())(jnp.arange(2))
+    with pytest.raises(ValueError, match="the state of one member"):
+        gradjax.gradient_table(jnp.ones((2, 3)), state=scales)

@@ -4,7 +4,17 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import gradjax
-from tests.helpers import agc64, close, f64, identical, mesh_of, on_devices, once, random_tree
+from tests.helpers import (
+    agc64,
+    close,
+    f64,
+    identical,
+    mesh_of,
+    on_devices,
+    once,
+    place,
+    random_tree,
+)
 
 
 @pytest.mark.parametrize(
@@ -99,3 +109,10 @@ def test_bad_input():
         once(gradjax.adaptive_grad_clip(0.5, unit_axes=lambda path, leaf: 2), grads, grads)
     with pytest.raises(ValueError, match="layout must be one of"):
         gradjax.adaptive_grad_clip(0.5, layout="haiku")
+
+
+def test_gradients_that_are_split_beside_whole_weights():
+    grad, weight = (random_tree(seed, (3, 4)) for seed in range(2))
+    placed = place((grad, weight), mesh_of(True, data=4), (P(None, "data"), P()))
+    updates, _ = jax.jit(once, static_argnums=0)(gradjax.adaptive_grad_clip(0.5), *placed)
+    close(updates, agc64(grad, weight, (0,)))
