@@ -124,7 +124,7 @@ def _after_a_changer(node: Node) -> str | None:
         return None
     return (
         f"The clip or optimizer whose state is at '{name_of(changer.place)}' comes before "
-        "skip_spikes, and hides spikes from it. Put it inside: "
+        "skip_spikes, and hides spikes from it unless it only measures. Put it inside: "
         "gradjax.skip_spikes(optax.chain(clip, optimizer))."
     )
 

@@ -169,9 +169,9 @@ def _warning(node: Node) -> str | None:
     if changer is None:
         return None
     return (
-        f"The clip or optimizer whose state is at '{name_of(changer.place)}' changes the gradients "
-        "before consecutive=True compares them, so the noise scale will be wrong. Put "
-        "track_noise_scale first in the chain, or the chain inside adascale."
+        f"The clip or optimizer whose state is at '{name_of(changer.place)}' gets the gradients "
+        "before consecutive=True compares them. Unless it only measures, the noise scale will be "
+        "wrong. Put track_noise_scale first in the chain, or the chain inside adascale."
     )
 
 

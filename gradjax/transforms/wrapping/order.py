@@ -5,10 +5,7 @@ import contextvars
 import warnings
 from collections.abc import Iterator
 
-import jax
-import numpy as np
-
-from gradjax.core.registry import Flow, is_from_optax
+from gradjax.core.registry import Flow
 from gradjax.core.states import Node, followers, read, walk
 from gradjax.core.trees import Tree
 
@@ -87,8 +84,5 @@ def _optimizer_outside(node: Node) -> str | None:
 
 
 def _has_moments(node: Node) -> bool:
-    kind = node.kind
-    if kind.cls and not is_from_optax(kind.cls):
-        return False
-    own = [field for name, field in node.fields.items() if name not in kind.holders]
-    return bool(set(kind.moments) & set(kind.mirrors)) or any(map(np.ndim, jax.tree.leaves(own)))
+    """Whether it is a known optimizer that remembers gradients or iterates."""
+    return bool(set(node.kind.moments) & set(node.kind.mirrors) or node.kind.copies)
