@@ -18,6 +18,8 @@ from gradjax.core.trees import (
     with_leaves,
 )
 
+_SCALES = {"input_scale", "kernel_scale", "output_grad_scale"}
+
 
 def state_leaves(tree: Tree) -> Leaves:
     """The scales and histories of all fp8 layers, by path."""
@@ -42,12 +44,14 @@ def assigned(old: Leaves, new: Leaves) -> Leaves:
     """The new fp8 state, except for the layers that no gradient has reached.
 
     Their "gradients" are zeros, and with a scale of 0 they would give only zeros or NaN from then
-    on. A leaf may stack several layers, each with one vector.
+    on. No other layer has that scale. Stacked or not, it broadcasts against its history.
     """
 
     def leaf(path: Path) -> Array:
-        is_unreached = jnp.all(jnp.atleast_1d(new[path]) == 0, axis=-1, keepdims=True)
-        return jnp.where(is_unreached, old[path], new[path]).reshape(old[path].shape)
+        scale = tuple(name.replace("_amax_history", "_scale") for name in path)
+        if _SCALES.isdisjoint(scale) or scale not in new:
+            return new[path]
+        return jnp.where(new[scale] == 0, old[path], new[path])
 
     return old | {path: leaf(path) for path in new}
 

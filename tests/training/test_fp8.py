@@ -254,29 +254,29 @@ def test_an_fp8_layer_that_no_gradient_reaches_keeps_its_state():
     close(model(ONES), before)
 
 
-@pytest.mark.parametrize("every", [None, 2])
-def test_a_stacked_fp8_layer_moves_only_on_the_calls_that_reach_it(every):
+@pytest.mark.parametrize(("every", "axis"), [(None, 0), (2, 1)])
+def test_a_stacked_fp8_layer_moves_only_on_the_calls_that_reach_it(every, axis):
     """The first layer is reached by every second call, and the other by none."""
 
     @jax.jit
     def call(state, size):
         def loss_fn(variables):
-            layer = jax.tree.map(lambda leaf: leaf[0], variables)
+            layer = jax.tree.map(lambda leaf: leaf.take(0, axis), variables)
             return jax.lax.cond(
                 size > 0, lambda: SHORT.apply(layer, size * ONES).sum(), lambda: 0.0
             )
 
         return state.apply_gradients(grads=jax.grad(loss_fn)(state.params))
 
-    variables = jax.tree.map(lambda x: jnp.stack([x, x]), SHORT.init(jax.random.key(0), ONES))
+    variables = jax.tree.map(lambda x: jnp.stack([x, x], axis), SHORT.init(jax.random.key(0), ONES))
     tx = optax.sgd(0.0)
     state = start(variables, gradjax.accumulate(tx, every) if every else tx)
     for size in [100.0, 0.0, *[2.0, 0.0] * 5]:
         state = call(state, size)
     (layers,) = state.params[FP8].values()
     # The outlier has left the history, and 448 is the largest value of the format.
-    close(layers["input_amax_history"], np.array([[2] * 4, [0] * 4]))
-    close(layers["input_scale"], np.array([[2 / 448], [1]]))
+    close(layers["input_amax_history"], np.stack([[2] * 4, [0] * 4], axis))
+    close(layers["input_scale"], np.stack([[2 / 448], [1]], axis))
 
 
 Fp8Variable = nnx.variable_type_from_name(FP8, allow_register=True)
