@@ -236,9 +236,14 @@ def _lost_updates(history: History) -> str | None:
     keys = history.groups("update_norm").values()
     if not keys or not all((latest[key] == 0).all() for key in keys):
         return None
-    moved = np.flatnonzero(np.any([history[key] > 0 for key in keys], axis=0))
+    norms = np.sum([history[key] for key in keys], axis=0)
+    moved = np.flatnonzero(norms > 0)
     has_gradients = any((latest[key] > 0).any() for key in history.groups("grad_norm").values())
     if not len(moved) or not has_gradients:
+        return None
+    # A norm holds until the next is taken, and a single 0 may be that of a dropped batch.
+    rows_of_one_norm = np.sum(norms == norms[moved[-1]])
+    if np.sum(norms[moved[-1] :] == 0) < _LASTING * rows_of_one_norm:
         return None
     return (
         f"No weight has moved since about step {history.steps[moved[-1]]:.0f}, although there are "

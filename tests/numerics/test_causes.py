@@ -349,8 +349,8 @@ def test_a_nan_that_decides_an_argmax_is_not_called_harmless():
     def greedy(logits):
         return jnp.log(logits).argmax(-1)
 
-    assert text_of(healthy(greedy, X)).startswith("A NaN that is made at")
+    assert "But a NaN that is made at" in text_of(healthy(greedy, X))
     text = text_of(healthy(greedy, planted(POSITIVE, (1, 2), np.nan)))
-    assert text.startswith("A NaN that is in the argument logits decides the whole numbers")
+    assert "But a NaN that is in the argument logits enters a comparison" in text
     masked = planted(POSITIVE, (1, 2), 0)
-    assert text_of(healthy(greedy, masked)).startswith("All results are finite.")
+    assert "But a NaN" not in text_of(healthy(greedy, masked))

@@ -282,10 +282,17 @@ def test_a_group_that_has_lost_its_gradient_is_dated():
 
 
 def test_weights_that_have_stopped_are_dated_unless_others_move():
-    stopped = {"loss": losses(0), "grad_norm/a": STEPS**0, "update_norm/a": 1.0 * (STEPS <= 700)}
+    measured = 1 / (1 + (STEPS - 1) // 100)
+    stopped = {
+        "loss": losses(0),
+        "grad_norm/a": STEPS**0,
+        "update_norm/a": measured * (STEPS <= 700),
+    }
     assert "has moved since about step 700," in gradjax.explain(state_of(), history=stopped)
     others_move = stopped | {"update_norm/b": STEPS**0}
-    assert gradjax.explain(state_of(), history=others_move) == "No step has been dropped."
+    one_zero = stopped | {"update_norm/a": measured * (STEPS <= 1900)}
+    for history in (others_move, one_zero):
+        assert gradjax.explain(state_of(), history=history) == "No step has been dropped."
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,6 @@ class _Flat:
         variables, self._state_structure = jax.tree.flatten_with_path(state)
         self._places = [place for place, (path, item) in enumerate(items) if _is_traced(path, item)]
         self.arrays = [self._items[place] for place in self._places]
-        self.plain_count = len(self.arrays)
         self.arrays += [array for _, array in variables]
         numbered = jax.tree.unflatten(self._structure, range(len(items)))
         paths = [path for path, _ in named_leaves(numbered, is_leaf=None)]
@@ -128,7 +127,7 @@ def trace(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
 
     old_guards = find((args, kwargs), GuardState)
     in_guards = set(map(id, jax.tree.leaves(old_guards)))
-    are_parameters = _parameters(paths, arrays, flat.plain_count)
+    are_parameters = _parameters(paths, arrays, [*names, *kwargs])
     leaves = [
         Leaf(name_of(path), array, is_parameter, id(given) in in_guards)
         for path, array, is_parameter, given in zip(
@@ -210,17 +209,14 @@ def _scales_of_overflows(arguments: Any) -> dict[int, Array]:
     return earlier
 
 
-def _parameters(paths: list[tuple[str, ...]], arrays: list[Array], plain_count: int) -> list[bool]:
-    """Which arrays are parameters or moments. If nothing tells, the first argument's are.
-
-    The arrays of NNX objects come after the first `plain_count`.
-    """
-    # In a last key, such a name is more often that of a batch's weights.
-    named = [not _NAMES_OF_PARAMETERS.isdisjoint(path[:-1] or path) for path in paths]
+def _parameters(paths: list[tuple[str, ...]], arrays: list[Array], names: list[str]) -> list[bool]:
+    """Which arrays are parameters or moments. If no name tells, the first argument's are."""
+    # As a last key, "weights" is more often the name of a batch's weights.
+    telling = [path[:-1] if path[1:] and path[-1] == "weights" else path for path in paths]
+    named = [not _NAMES_OF_PARAMETERS.isdisjoint(path) for path in telling]
     if not any(named):
-        named = [place >= plain_count and is_float(x.dtype) for place, x in enumerate(arrays)]
-    if not any(named):
-        named = [path[0] == paths[0][0] for path in paths]
+        first = min((path[0] for path in paths), key=names.index, default=None)
+        named = [path[0] == first for path in paths]
     forms = [(path[-1], array.shape) for path, array in zip(paths, arrays, strict=True)]
     known = {form for form, is_named in zip(forms, named, strict=True) if is_named}
     return [form in known and is_float(x.dtype) for form, x in zip(forms, arrays, strict=True)]

@@ -45,15 +45,6 @@ def _no_origin(verdict: Verdict) -> str:
         return _wrapped(
             "The guard dropped this call as an overflow, but the replay cannot tell why."
         )
-    if verdict.deciding:
-        fault, result = verdict.deciding
-        source = f"is made {_at(fault.site or Site())}"
-        source = f"is in the argument {fault.path}" if fault.path else source
-        return _wrapped(
-            f"A NaN that {source} decides the whole numbers or flags in {result}, as through",
-            "argmax or a comparison. They are meaningless, unless you test for NaN on purpose.",
-            "To have it followed, also return the floats that they come from.",
-        )
     sentences = ["All results are finite."]
     if verdict.meant:
         sentences = [
@@ -62,7 +53,15 @@ def _no_origin(verdict: Verdict) -> str:
             "handed through from an argument.",
         ]
     places = [_at(f.site) for f in verdict.discarded if f.site and not f.site.is_in_jax]
-    if places:
+    if verdict.deciding:
+        fault, result = verdict.deciding
+        made = f"is made {_at(fault.site or Site())}"
+        source = f"is in the argument {fault.path}" if fault.path else made
+        sentences += [
+            f"But a NaN that {source} enters a comparison, an argmax or the like on the way to",
+            f"{result}. Unless it is masked out or tested for, it makes that result meaningless.",
+        ]
+    elif places:
         sentences.append(f"A NaN or an infinity is made {_listed(places)}, but reaches no result.")
     return _wrapped(*sentences)
 
