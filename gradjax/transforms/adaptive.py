@@ -121,7 +121,7 @@ def adaptive_grad_clip(
         roles = roles_of(grads)
         if roles is not None:
             roles = tuple(role for path, role in zip(grads, roles, strict=True) if path in within)
-        pairs = [(grads[path], types.sharded_like(weights[path], grads[path])) for path in within]
+        pairs = [(grads[path], weights[path]) for path in within]
         clipped = dict(zip(within, _clip(pairs, clipping, eps, units, roles), strict=True))
         return with_leaves(updates, clipped), state
 
@@ -140,6 +140,7 @@ def _clip(
     pairs: list[Pair], clipping: Scalar, eps: Scalar, units: tuple[_Units, ...], roles: Roles
 ) -> list[Array]:
     """Clips gradients against their weights. Those of one shape are stacked to share kernels."""
+    pairs = [(grad, types.sharded_like(weight, grad)) for grad, weight in pairs]
     traits = [(own, jax.typeof(weight)) for own, (_, weight) in zip(units, pairs, strict=True)]
 
     def in_groups(pairs: list[Pair], largest: float, turns: Turns | None) -> list[Array]:

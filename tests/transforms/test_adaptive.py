@@ -114,5 +114,6 @@ def test_bad_input():
 def test_gradients_that_are_split_beside_whole_weights():
     grad, weight = (random_tree(seed, (3, 4)) for seed in range(2))
     placed = place((grad, weight), mesh_of(True, data=4), (P(None, "data"), P()))
-    updates, _ = jax.jit(once, static_argnums=0)(gradjax.adaptive_grad_clip(0.5), *placed)
-    close(updates, agc64(grad, weight, (0,)))
+    for weights in (placed[1], weight):
+        updates, _ = once(gradjax.adaptive_grad_clip(0.5), placed[0], weights)
+        close(updates, agc64(grad, weight, (0,)))
