@@ -102,6 +102,7 @@ _FACTS: dict[Any, dict[str, Any]] = {
     optax.ScaleByAdamState: {},
     optax.MaskedState: {},
     optax.ApplyIfFiniteState: {"flow": Flow.WRAPS},
+    optax.SnapshotState: {"flow": Flow.PASSES},
     optax.ZeroNansState: {"history": ("found_nan",)},
     # Lion and Muon keep only the direction of their moment, so its size needs no correction.
     optax.ScaleByLionState: {"age": None},

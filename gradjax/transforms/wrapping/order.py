@@ -5,9 +5,12 @@ import contextvars
 import warnings
 from collections.abc import Iterator
 
-from gradjax.core.registry import Flow
+import jax
+import numpy as np
+
+from gradjax.core.registry import Flow, is_from_optax
 from gradjax.core.states import Node, followers, read, walk
-from gradjax.core.trees import Tree
+from gradjax.core.trees import Tree, is_inexact
 
 _DEPTH = contextvars.ContextVar("gradjax_depth_of_wrappers", default=0)
 
@@ -84,5 +87,9 @@ def _optimizer_outside(node: Node) -> str | None:
 
 
 def _has_moments(node: Node) -> bool:
-    """Whether it is a known optimizer that remembers gradients or iterates."""
-    return bool(set(node.kind.moments) & set(node.kind.mirrors) or node.kind.copies)
+    """Whether it is one of optax's optimizers, and remembers gradients or iterates."""
+    kind = node.kind
+    if kind.flow is not Flow.CHANGES or not is_from_optax(type(node.source)):
+        return False
+    own = jax.tree.leaves([x for name, x in node.fields.items() if name not in kind.holders])
+    return bool(kind.mirrors and kind.moments) or any(is_inexact(x) and np.ndim(x) for x in own)
