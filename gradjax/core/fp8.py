@@ -44,7 +44,7 @@ def assigned(old: Leaves, new: Leaves) -> Leaves:
     """The new fp8 state, except for the layers that no gradient has reached.
 
     Their "gradients" are zeros, and with a scale of 0 they would give only zeros or NaN from then
-    on. No other layer has that scale. Stacked or not, it broadcasts against its history.
+    on. That scale is how they are found. It broadcasts against its history, even in a stack.
     """
 
     def leaf(path: Path) -> Array:

@@ -51,7 +51,9 @@ MULTI_STEPS = declare(
 def _taken_for_a_schedule(node: Node) -> str | None:
     scheduled = node.state.hyperparams_states or {}
     name = next((name for name in _OPTIONS_BY_LEAF if name in scheduled), None)
-    return name and (
+    if name is None:
+        return None
+    return (
         f"optax.inject_hyperparams calls the function {name}= as a schedule, on the count of "
         f"steps. For a gradjax transform it must get the gradients: add static_args='{name}'."
     )

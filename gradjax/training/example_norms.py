@@ -58,9 +58,8 @@ def example_norms(loss_fn: Callable[..., Array]) -> Callable[..., tuple[Array, A
             place, row = item
             key = None if rng is None else jax.random.fold_in(rng, place)
             row = jax.tree.map(lambda leaf: leaf[None], row)
-            loss, grads, _ = grad_fn(
-                params, row, *args, state=share, rng=key, normalizers=normalizers
-            )
+            keywords = {"state": share, "rng": key, "normalizers": normalizers}
+            loss, grads, _ = grad_fn(params, row, *args, **keywords)
             return loss, global_norm(grads)
 
         rows = jax.tree.map(lambda leaf: types.unsharded(jnp.asarray(leaf)), batch)

@@ -193,10 +193,10 @@ def advance(
 def _check_maps_inside_loss(normalizer: _Tracked, named: Axes) -> None:
     """A layer may stand in a `shard_map` of the loss's own, whose axes it may have `named`."""
     inside = types.without(types.manual_axes(), normalizer.around_loss)
-    if inside and collectives.REPLICAS in normalizer.replicas:
+    if any(map(types.is_typed, inside)) and collectives.REPLICAS in normalizer.replicas:
         raise ValueError(
-            "A normalizer inside a shard_map cannot be averaged over replicas=. Move the layer "
-            "out of the shard_map, or use microbatches= in place of replicas=."
+            "A normalizer inside a shard_map with check_vma=True cannot be averaged over "
+            "replicas=. Move the layer out of the shard_map, or use microbatches= instead."
         )
     for axis in types.without(inside, named):
         if collectives.size((axis,)) > 1 and not types.is_typed(axis):

@@ -282,6 +282,10 @@ def test_in_a_shard_map_inside_the_loss():
         jax.eval_shape(lambda: run(mapped(False, data=2, model=2)))
     with pytest.raises(ValueError, match="cannot be averaged over replicas="):
         run(lambda x, n: mapped(True, data=2)(x[:4], n), replicas=2)
+    # Each replica has half of the rows, and the average is that of their two squares.
+    average = np.mean([layer64(half)[1] for half in (C[:4], C[4:])])
+    result = run(lambda x, n: mapped(False, data=2)(x[:4], n), replicas=2)
+    close(result[1].square_avg, average)
 
 
 def test_the_norms_of_examples_and_terms_through_the_layer():

@@ -101,10 +101,11 @@ def _about_other_subject(plan: Plan, fresh: Part, saved: Part) -> set[Path]:
 def _note_other_norms(plan: Plan, fresh: Part, saved: Part) -> None:
     """Says so if a history of norms goes on, although the new norms are of something else."""
     new, old = shown_parameters(plan.fresh, plan.saved)
-    has_grown = plan.grown or (not plan.converts and (new - old or fresh.scope != saved.scope))
+    # After `convert`, a new path may be an old parameter under another name.
+    has_new_paths = not plan.converts and (new - old or fresh.scope != saved.scope)
     if saved.is_gathered and not fresh.is_gathered:
         judged = "single calls by the norms of whole batches"
-    elif has_grown:
+    elif plan.grown or has_new_paths:
         judged = "the gradients of other parameters than those whose norms it remembers"
     else:
         return
