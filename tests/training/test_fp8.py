@@ -175,7 +175,6 @@ def test_a_call_of_weight_zero_brings_no_state_to_its_batch():
 
 
 DENSE = nn.Dense(4, dot_general_cls=DOT)
-SHORT = nn.Dense(4, dot_general_cls=DOT)
 ONES = jnp.ones((4, 4))
 
 
@@ -263,12 +262,12 @@ def test_a_stacked_fp8_layer_moves_only_on_the_calls_that_reach_it(every, axis):
         def loss_fn(variables):
             layer = jax.tree.map(lambda leaf: leaf.take(0, axis), variables)
             return jax.lax.cond(
-                size > 0, lambda: SHORT.apply(layer, size * ONES).sum(), lambda: 0.0
+                size > 0, lambda: DENSE.apply(layer, size * ONES).sum(), lambda: 0.0
             )
 
         return state.apply_gradients(grads=jax.grad(loss_fn)(state.params))
 
-    variables = jax.tree.map(lambda x: jnp.stack([x, x], axis), SHORT.init(jax.random.key(0), ONES))
+    variables = jax.tree.map(lambda x: jnp.stack([x, x], axis), DENSE.init(jax.random.key(0), ONES))
     tx = optax.sgd(0.0)
     state = start(variables, gradjax.accumulate(tx, every) if every else tx)
     for size in [100.0, 0.0, *[2.0, 0.0] * 5]:

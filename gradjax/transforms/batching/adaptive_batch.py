@@ -250,7 +250,7 @@ def _warn_if_absolute(lr_multiplier: Callable[[Array], Scalar]) -> None:
         warnings.warn(
             f"lr_multiplier peaks at about {float(peak):.2g}, and it multiplies the learning rate "
             "that tx already has. Give it a peak of 1, and keep the rate itself in tx.",
-            stacklevel=4,
+            stacklevel=5,
         )
 
 
@@ -263,5 +263,5 @@ def _warn_if_scheduled(inner_state: Tree) -> None:
             "tx has a schedule, which counts updates. They become rarer as the batch grows, so it "
             "will not reach its end. Give tx a constant rate, and pass the schedule to "
             "adaptive_batch as lr_multiplier, with a peak of 1.",
-            stacklevel=4,
+            stacklevel=5,
         )

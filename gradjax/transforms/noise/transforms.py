@@ -34,10 +34,7 @@ def _around_a_wrapper(node: Node) -> str | None:
     }
     for inner in filter(None, (inner.kind.order for inner in walk(node.inside))):
         if inner.rank in harms:
-            return (
-                f"The wrappers are in a harmful order: {inner.name} stands inside adascale. "
-                f"{harms[inner.rank]} Put {inner.name} outside adascale."
-            )
+            return order.stands_inside(inner.name, "adascale", harms[inner.rank])
     return None
 
 
@@ -140,6 +137,9 @@ def adascale(
     tracker = Tracker(decay, layout, groups, base_batch_size, consecutive, batch_size, min_variance)
     inner = with_extra_args(tx)
 
+    def start(params: Tree) -> AdaScaleState:
+        return AdaScaleState(tracker.init(params), jnp.ones((), jnp.float32), inner.init(params))
+
     def init(params: Tree) -> AdaScaleState:
         if isinstance(params, optax.LookaheadParams):
             warnings.warn(
@@ -147,11 +147,7 @@ def adascale(
                 "Leave one of the two out.",
                 stacklevel=2,
             )
-        with order.inside_a_wrapper():
-            inner_state = inner.init(params)
-        state = AdaScaleState(tracker.init(params), jnp.ones((), jnp.float32), inner_state)
-        order.warn_of_misplaced_parts(state)
-        return state
+        return order.checked_start(start, params)
 
     def update(
         updates: Tree, state: Tree, params: Tree = None, **extra_args: Any

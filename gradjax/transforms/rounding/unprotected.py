@@ -34,7 +34,7 @@ def warn_if_unprotected(state: Tree, params: Tree) -> None:
         warnings.warn(
             f"The parameter '{name_of(paths[0])}'{others} will be trained in "
             f"{leaves[paths[0]].dtype}, where small updates are rounded away. {ADVICE}",
-            stacklevel=5,
+            stacklevel=6,
         )
 
 

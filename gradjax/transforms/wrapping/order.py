@@ -1,9 +1,8 @@
 """Warnings for parts that stand in the wrong place of a chain, as far as its state shows."""
 
-import contextlib
 import contextvars
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -15,23 +14,21 @@ from gradjax.core.trees import Tree, is_inexact
 _DEPTH = contextvars.ContextVar("gradjax_depth_of_wrappers", default=0)
 
 
-@contextlib.contextmanager
-def inside_a_wrapper() -> Iterator[None]:
-    """While a wrapper builds its state, those inside it leave the warnings to it."""
-    token = _DEPTH.set(depth() + 1)
-    try:
-        yield
-    finally:
-        _DEPTH.reset(token)
-
-
 def depth() -> int:
     """How many wrappers, one inside the other, are now building their states."""
     return _DEPTH.get()
 
 
-def warn_of_misplaced_parts(state: Tree) -> None:
-    """Warns once of each arrangement that runs without an error and gives wrong numbers."""
+def checked_start(start: Callable[[Tree], Tree], params: Tree) -> Tree:
+    """Builds a wrapper's state, and warns once of each arrangement in it that gives wrong numbers.
+
+    The wrappers inside it leave the warnings to the outermost one.
+    """
+    token = _DEPTH.set(depth() + 1)
+    try:
+        state = start(params)
+    finally:
+        _DEPTH.reset(token)
     if not depth():
         complaints = (
             harmful_order(node) or _optimizer_outside(node) or node.kind.warning(node)
@@ -39,6 +36,7 @@ def warn_of_misplaced_parts(state: Tree) -> None:
         )
         for text in dict.fromkeys(filter(None, complaints)):
             warnings.warn(text, stacklevel=3)
+    return state
 
 
 def harmful_order(node: Node) -> str | None:
@@ -46,11 +44,16 @@ def harmful_order(node: Node) -> str | None:
     own = node.kind.order
     for outer in filter(None, (around.kind.order for around in node.outer)):
         if own and own.rank < outer.rank and own.rank not in outer.may_wrap:
-            return (
-                f"The wrappers are in a harmful order: {own.name} stands inside {outer.name}. "
-                f"{own.harm} Put {own.name} outside {outer.name}."
-            )
+            return stands_inside(own.name, outer.name, own.harm)
     return None
+
+
+def stands_inside(inner: str, outer: str, harm: str) -> str:
+    """The words of such a complaint, for two wrappers with these names."""
+    return (
+        f"The wrappers are in a harmful order: {inner} stands inside {outer}. "
+        f"{harm} Put {inner} outside {outer}."
+    )
 
 
 def changer_before(node: Node) -> Node | None:

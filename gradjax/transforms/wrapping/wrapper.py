@@ -51,10 +51,7 @@ class Wrapper(abc.ABC):
 
     def init(self, params: Tree) -> Tree:
         """The `init` of optax."""
-        with order.inside_a_wrapper():
-            state = self.start(params)
-        order.warn_of_misplaced_parts(state)
-        return state
+        return order.checked_start(self.start, params)
 
     def update(
         self, updates: Tree, state: Tree, params: Tree = None, **extra_args: Any
