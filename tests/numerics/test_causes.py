@@ -354,3 +354,41 @@ def test_a_nan_that_decides_an_argmax_is_not_called_harmless():
     assert "But a NaN that is in the argument logits enters a comparison" in text
     masked = planted(POSITIVE, (1, 2), 0)
     assert "But a NaN" not in text_of(healthy(greedy, masked))
+
+
+def test_equal_eigenvalues_get_advice_that_helps():
+    def eigenvector(x):
+        return jnp.linalg.eigh(x)[1][0].sum()  # here
+
+    def singular_vector(x):
+        return jnp.linalg.svd(x, full_matrices=False)[0][0].sum()  # here
+
+    def distance(x):
+        return jnp.linalg.norm(jnp.linalg.eigvalsh(x) - jnp.diag(x))  # here
+
+    identity = np.eye(3, dtype=np.float32)
+    apart = identity + np.diag(np.float32([0, 1e-3, 2e-3]))
+    for fn in eigenvector, singular_vector:
+        assert "one gap is 0" in text_of(found(jax.grad(fn), identity, backward=True))
+        healthy(jax.grad(fn), apart)
+    assert "a root or a norm at 0" in text_of(found(jax.grad(distance), apart, backward=True))
+
+
+def test_the_infinity_of_an_empty_segment_is_traced_to_its_line():
+    def loss_fn(x, nodes):
+        pooled = jax.ops.segment_max(x, nodes, 3)
+        return jnp.sum(pooled**2)  # here
+
+    def masked_loss_fn(x, nodes):
+        pooled = jax.ops.segment_max(x, nodes, 3)
+        return jnp.sum(jnp.where(pooled > 0, pooled, -jnp.inf) ** 2)  # here
+
+    line = loss_fn.__code__.co_firstlineno + 1
+    text = text_of(found(loss_fn, X, np.array([0, 0, 2, 2])))
+    assert f"test_causes.py:{line} gives an infinity for an empty segment" in text
+    assert "empty segment" not in text_of(found(masked_loss_fn, X, np.array([0, 1, 2, 2])))
+
+
+def test_a_peak_of_zero_has_no_sign():
+    (peak,) = healthy(lambda x: x * 2, np.zeros(2, np.float32)).peaks
+    assert str(peak.largest) == "0.0"

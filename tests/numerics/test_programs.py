@@ -98,7 +98,9 @@ def test_custom_derivatives():
 
     identity.defvjp(lambda x: (x, x), backward)
     root.defjvps(lambda tangent, *_: tangent)
-    found(jax.grad(loss_fn), np.tri(4, dtype=np.float32), backward=True)
+    for fn in jax.grad(loss_fn), jax.grad(jax.jit(loss_fn)):
+        report = found(fn, np.tri(4, dtype=np.float32), backward=True)
+        assert "the operation is in its backward rule" in text_of(report)
     found(root, X, operation="sqrt")
     healthy(jax.grad(lambda x: root(x).sum()), 0 * X)
 

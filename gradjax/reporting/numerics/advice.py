@@ -35,6 +35,15 @@ _INDEX = (
     "An index is out of range, and JAX fills such elements with NaN. Check the token ids or "
     "labels against the size of the table, and replace those of padding, such as -100."
 )
+_EQUAL_EIGENVALUES = (
+    "The derivative of eigenvectors and singular vectors divides by the gaps between their values, "
+    "and one gap is 0. A multiple of the identity does not widen it. Add a small diagonal whose "
+    "entries differ, or use only the values."
+)
+_CUSTOM_RULE = (
+    "This line calls a jax.custom_vjp function, and the operation is in its backward rule, whose "
+    "own lines JAX does not record. Look for it there."
+)
 _BY_OPERATION = {
     "cholesky": _MATRIX,
     "custom_linear_solve": _MATRIX,
@@ -82,6 +91,10 @@ def for_origin(fault: Fault, verdict: Verdict) -> str:
         return "0 times an infinity is NaN. Apply the mask with jnp.where, and not as a factor."
     if fault.uses_mask:
         return _FULLY_MASKED
+    if fault.site and fault.site.is_backward and fault.site.calls_custom_vjp:
+        return _CUSTOM_RULE
+    if verdict.backward and verdict.takes_spectrum:
+        return _EQUAL_EIGENVALUES
     if verdict.backward and _BY_OPERATION.get(fault.operation or "") not in (_MATRIX, _INDEX):
         return (
             "The value is finite here, but its derivative is not, as for a root or a norm at 0. "
@@ -96,6 +109,14 @@ def for_origin(fault: Fault, verdict: Verdict) -> str:
     if fault.operation in jaxprs.KERNELS:
         return "Call it on its own with these operands, and look for the fault inside."
     return _BY_OPERATION.get(fault.operation or "", "Keep the operands within its domain.")
+
+
+def for_empty_segment(where: str) -> str:
+    """What to try first against a written infinity. `where` tells the line with the segment."""
+    return (
+        f"The maximum or minimum {where} gives an infinity for an empty segment. If this is "
+        "that infinity, replace it with jnp.where before it is used."
+    )
 
 
 def for_overflow(fault: Fault, loss_scale: float | None) -> str:

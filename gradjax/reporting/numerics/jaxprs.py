@@ -54,6 +54,10 @@ ELEMENTWISE = (ADDITIONS | CASTS) | _names(
     "select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square tan "
     "tanh xor"
 )
+# The derivatives of these divide by the gaps between eigenvalues or singular values.
+SPECTRA = _names("eig eigh svd")
+# These give the largest or the smallest element of each segment, and an infinity for an empty one.
+SEGMENT_EXTREMES = _names("scatter-max scatter-min")
 # These run code that is not made of JAX's own primitives.
 KERNELS = _names("custom_partitioning ffi_call io_callback pallas_call pure_callback")
 

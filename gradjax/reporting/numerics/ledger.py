@@ -24,6 +24,8 @@ class Ledger:
         faults: All of them, by label and in the order of their birth.
         rejected: Those that gradjax has tested for being finite, with their routes.
         kernels: The names and sites of the operations that run foreign code.
+        spectra: The calls that take eigenvalues or singular values, as in `Site.call`.
+        empty_segment: Where a maximum or minimum first met an empty segment, if it has.
         huge_calls: For each call inside gradjax on huge floats, the largest magnitude in each.
     """
 
@@ -31,6 +33,8 @@ class Ledger:
         self.faults: dict[int, Fault] = {}
         self.rejected: Routes = {}
         self.kernels: dict[str, Site] = {}
+        self.spectra: set[int] = set()
+        self.empty_segment: Site | None = None
         self.huge_calls: list[list[float]] = []
         self.peaks = Peaks()
         self._layers = Layers()
@@ -93,6 +97,11 @@ class Ledger:
                 self.peaks.consider(result, site)
         if operation.name in jaxprs.KERNELS and site.owner != "gradjax":
             self.kernels.setdefault(operation.name, site)
+        if operation.name in jaxprs.SPECTRA:
+            self.spectra.add(site.call)
+        is_extreme = operation.name in jaxprs.SEGMENT_EXTREMES
+        if is_extreme and self._mask in results[0].faults and operands[0].bad().all():
+            self.empty_segment = self.empty_segment or site
         if operation.name == "is_finite" and site.owner == "gradjax":
             self.rejected = _merged([self.rejected, routes])
         if operation.is_primitive:

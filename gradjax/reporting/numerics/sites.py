@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import os
 import sys
 import sysconfig
@@ -25,6 +26,7 @@ class Source(NamedTuple):
     scopes: tuple[str, ...]
     phase: str | None
     call: int
+    calls_custom_vjp: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Site:
         is_in_jax: Whether it is part of one of JAX's own jitted functions, such as `jnp.std`.
         follows_primal: Whether the equation before it came from the same call. An equation that
             prepares a derivative during the forward pass does.
+        calls_custom_vjp: Whether the user's line calls such a function, whose backward rule JAX
+            files under that line.
     """
 
     frames: tuple[Frame, ...] = ()
@@ -49,6 +53,7 @@ class Site:
     is_in_jax: bool = False
     call: int = 0
     follows_primal: bool = False
+    calls_custom_vjp: bool = False
 
     @property
     def line(self) -> tuple[str, int] | None:
@@ -64,6 +69,7 @@ class Site:
         """The site of an equation in the jaxpr that runs here."""
         # JAX caches its functions, so their equations may hold the lines of an earlier caller.
         is_stale = self.is_in_jax and bool(self.frames)
+        is_new_line = bool(source.frames) and not is_stale
         return dataclasses.replace(
             self,
             frames=self.frames if is_stale else source.frames + self.frames,
@@ -72,6 +78,7 @@ class Site:
             phase=source.phase or self.phase,
             call=source.call,
             follows_primal=follows_primal,
+            calls_custom_vjp=source.calls_custom_vjp if is_new_line else self.calls_custom_vjp,
         )
 
     def inside(self, equation: Any) -> "Site":
@@ -96,7 +103,10 @@ def source_of(equation: Any) -> Source:
     calls = [(_author_of(call[0].co_filename), call) for call in jaxprs.frames(equation)]
     frames = tuple(jaxprs.frame_at(*call) for author, call in calls if author == USER)
     owner = next((author for author, _ in calls if author in (USER, *_OWNERS)), None)
-    return Source(frames, owner, *jaxprs.name_stack(equation), jaxprs.call_of(equation))
+    in_jax = itertools.takewhile(lambda pair: pair[0] == "jax", calls)
+    calls_custom_vjp = any(code.co_qualname == "custom_vjp.__call__" for _, (code, _) in in_jax)
+    scopes, phase = jaxprs.name_stack(equation)
+    return Source(frames, owner, scopes, phase, jaxprs.call_of(equation), calls_custom_vjp)
 
 
 @functools.cache

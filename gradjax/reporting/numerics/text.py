@@ -103,7 +103,10 @@ def _origin(fault: Fault, verdict: Verdict) -> str:
             "fault in there cannot be ruled out."
         )
     details = _input_details(fault, verdict.use) if fault.path else _details(fault)
-    remedy = _wrapped(f"Try: {advice.for_origin(fault, verdict)}")
+    things_to_try = [advice.for_origin(fault, verdict)]
+    if fault.uses_mask and verdict.empty_segment:
+        things_to_try.insert(0, advice.for_empty_segment(_at(verdict.empty_segment)))
+    remedy = _wrapped(f"Try: {' '.join(things_to_try)}")
     return "\n\n".join([_wrapped(*sentences), details, remedy])
 
 

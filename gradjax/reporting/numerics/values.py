@@ -240,7 +240,7 @@ def _largest(array: Any) -> float:
         bits = max(int(array.view(np.int16).max()), int(array.view(np.uint16).max()) - 2**15)
         return float(np.uint16(bits).view(array.dtype))
     real = as_real(array)
-    return float(np.maximum(real.max(), -real.min()))
+    return abs(float(np.maximum(real.max(), -real.min())))
 
 
 @jax.jit

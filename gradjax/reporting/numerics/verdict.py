@@ -41,6 +41,8 @@ class Verdict:
         deciding: The earliest NaN that went into an integer or boolean result, and that result.
         meant: The paths of the results that hold a mask, a placeholder or an argument's NaN.
         largest_leaves: Of gradients that are too large to square, the largest or its candidates.
+        takes_spectrum: Whether the origin belongs to a call for eigenvalues or singular values.
+        empty_segment: As in `Ledger`.
     """
 
     origin: Fault | None
@@ -54,6 +56,8 @@ class Verdict:
     deciding: tuple[Fault, str] | None
     meant: list[str]
     largest_leaves: list[str]
+    takes_spectrum: bool
+    empty_segment: Site | None
     peaks: tuple[Peak, ...]
     kernels: dict[str, Site]
     loss_scale: float | None
@@ -97,6 +101,8 @@ def judge(program: Program, ledger: Ledger, results: Sequence[Value]) -> Verdict
         deciding=min(_deciding(named), key=lambda pair: pair[0].number, default=None),
         meant=[path for path, value in named if value.faults],
         largest_leaves=_largest_leaves(dropping, program, ledger) if is_unsquarable else [],
+        takes_spectrum=bool(origin and origin.site and origin.site.call in ledger.spectra),
+        empty_segment=ledger.empty_segment,
         peaks=ledger.peaks.highest(overflows, first=recovered),
         kernels=ledger.kernels,
         loss_scale=program.loss_scale,
