@@ -57,6 +57,7 @@ class Kind:
         apart: Those of the fields above whose states have a job of their own. `adopt` continues
             them only from states in a field of the same name.
         mirrors: The fields that have the form of the parameters. No reader looks into them.
+        dicts: The fields that hold a dict of arrays under the user's labels.
         optional: Other fields that may be empty, and are then missing from an `nnx.State`.
         marks: If given, any node with these fields is of this kind, whatever others it has.
         warning: Takes the state's `Node` at `init`, and says what else is wrong with its place.
@@ -97,6 +98,7 @@ class Kind:
     parts: tuple[str, ...] = ()
     apart: tuple[str, ...] = ()
     mirrors: tuple[str, ...] = ()
+    dicts: tuple[str, ...] = ()
     optional: tuple[str, ...] = ()
     marks: tuple[str, ...] = ()
     order: Order | None = None

@@ -265,6 +265,9 @@ def _as_declared(tree: Tree, view: Callable[[Any], Any]) -> Any:
     def value_of(name: str) -> Any:
         if name not in fields:
             return getattr(tree, name, None)
+        if name in kind.dicts and fields_of(fields[name]) is None:
+            # A dict whose only label is "value" looks like one of Flax's boxes.
+            return jax.tree.map(view, fields[name])
         is_large = name in kind.inner + kind.inner_by_name + kind.mirrors
         return fields[name] if is_large else _as_declared(fields[name], view)
 

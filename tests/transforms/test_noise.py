@@ -271,3 +271,14 @@ def test_errors_show_the_way():
         gradjax.noise_estimate(gradjax.track_noise_scale(groups="a").init(0.0), "b")
     with pytest.raises(ValueError, match="no Adam"):
         gradjax.reset_adam(optax.sgd(1.0).init(0.0))
+
+
+def test_a_lone_group_may_be_named_as_the_content_of_a_flax_box():
+    tx = gradjax.track_noise_scale(groups="value", consecutive=True, batch_size=1)
+    state = tx.init(jnp.zeros(()))
+    for grad in 1.0, 3.0:
+        state = tx.update(jnp.array(grad), state)[1]
+
+    # The samples 1 and 3 have a variance of 2, and the true gradient's square is 2² - 2 / 2.
+    for form in state, jax.tree.map(np.asarray, state._asdict()):
+        close(gradjax.metrics(form)["noise_scale/value"], 2 / 3)

@@ -186,6 +186,7 @@ declare(
     NoiseScaleState,
     "the noise estimate",
     mirrors=("noise_previous",),
+    dicts=("noise_sqr_norm", "noise_variance"),
     optional=("noise_previous",),
     warning=_warning,
     flow=Flow.PASSES,
