@@ -109,3 +109,12 @@ def test_bad_input():
         once(gradjax.skip_nonfinite(inner), jnp.ones(2))
     with pytest.raises(ValueError, match="2 leaves, but the parameters had 1"):
         once(inner, [1.0, 2.0], [1.0])
+
+
+def test_an_optimizer_that_takes_a_gradient_for_each_example():
+    params = np.ones(3, np.float32)
+    grads = np.arange(12, dtype=np.float32).reshape(4, 3)
+    tx = gradjax.skip_nonfinite(optax.contrib.dpsgd(1.0, 1e3, 0.0, 0))
+    update = jax.jit(lambda grads: tx.update(grads, tx.init(params), params)[0])
+    close(update(grads), -grads.mean(0))
+    close(update(np.nan * grads), np.zeros(3))

@@ -143,6 +143,9 @@ def _zero_updates(grads: Tree, shapes: Tree) -> Tree:
         like = given.get(path)
         if shape.dtype == jax.dtypes.float0:
             return like
-        return jnp.zeros_like(shape) if like is None else types.zeros_like(like, shape.dtype)
+        # An optimizer such as DP-SGD takes one gradient for each example.
+        if like is None or jnp.shape(like) != shape.shape:
+            return jnp.zeros_like(shape)
+        return types.zeros_like(like, shape.dtype)
 
     return map_named(zeros, shapes)
