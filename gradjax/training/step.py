@@ -137,6 +137,7 @@ class Step:
                 functools.partial(forward, padding.microbatch), inputs, has_aux=True
             )
             self._check_reduced(loss, leaves, traffic)
+            _check_weight(loss, weight)
             seed = types.vary((scale * weight).astype(loss.dtype), types.varying(loss))
             (slopes,) = backward(seed)
 
@@ -250,6 +251,17 @@ def run_replicas(step: Step, batch: Tree, count: int) -> tuple[Shared, Tree]:
         for path, leaf in gradients(step.trained).items()
     }
     return shared._replace(grads=grads), jax.tree.map(lambda x: lax.collapse(x, 0, 2), local_aux)
+
+
+def _check_weight(loss: Array, weight: Array) -> None:
+    """A loss that several devices share has one weight."""
+    axes = types.without(types.varying(weight), types.varying(loss))
+    if axes:
+        raise ValueError(
+            f"The loss is the same on the devices on {axes[0]!r}, but weight_fn gives each its own "
+            f"weight. Add {axes[0]!r} to axis_name and let loss_fn return this device's mean, or "
+            "take jax.lax.psum of the weight over that axis in weight_fn."
+        )
 
 
 def _traffic(forward: Callable[..., Any], microbatch: Tree, inputs: _Inputs) -> Traffic:

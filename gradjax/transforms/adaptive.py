@@ -122,8 +122,9 @@ def adaptive_grad_clip(
         if roles is not None:
             roles = tuple(role for path, role in zip(grads, roles, strict=True) if path in within)
         pairs = [(grads[path], weights[path]) for path in within]
-        clipped = dict(zip(within, _clip(pairs, clipping, eps, units, roles), strict=True))
-        return with_leaves(updates, clipped), state
+        with types.explicit_mesh_in_scope(pairs):
+            clipped = _clip(pairs, clipping, eps, units, roles)
+        return with_leaves(updates, dict(zip(within, clipped, strict=True))), state
 
     return optax.GradientTransformationExtraArgs(optax.identity().init, update)
 

@@ -233,6 +233,34 @@ def test_a_vmap_over_an_explicit_axis_may_map_only_some_leaves():
     close(total, abs(f64(x)).sum(1) + 6)
 
 
+def test_agc_of_split_gradients_against_shared_weights_with_no_mesh_in_scope():
+    grads = random_tree(0, (4, 3))
+    weights = np.ones(3, np.float32)
+    tx = gradjax.adaptive_grad_clip(0.01)
+    clip = jax.jit(jax.vmap(lambda grad: tx.update(grad, tx.init(weights), weights)[0]))
+    clipped = clip(place(grads, mesh_of(True, data=4), P("data")))
+    close(clipped, 0.01 * 3**0.5 * f64(grads) / np.linalg.norm(f64(grads), axis=1, keepdims=True))
+
+
+def test_a_loss_that_is_reduced_already_needs_a_weight_that_is_too():
+    mesh = mesh_of(False, data=4)
+
+    def loss_fn(w, x):
+        return jax.lax.psum(jnp.sum(w * x), "data") / jax.lax.psum(jnp.sum(x > 0), "data")
+
+    def gradient(weight_fn):
+        def local(w, x):
+            _, grad, stats = gradjax.value_and_grad(loss_fn, weight_fn=weight_fn)(w, x, state=None)
+            return grad, stats.weight
+
+        mapped = jax.shard_map(local, mesh=mesh, in_specs=(P(), P("data")), out_specs=P())
+        return jax.jit(mapped)(jnp.ones(()), jnp.arange(8.0))
+
+    with pytest.raises(ValueError, match="weight_fn gives each its own weight"):
+        gradient(lambda x: jnp.sum(x > 0))
+    close(gradient(lambda x: jax.lax.psum(jnp.sum(x > 0), "data")), (4.0, 7.0))
+
+
 def test_the_guard_of_an_ensemble_on_an_explicit_axis():
     x = random_tree(0, {"a": (4, 3), "b": (4, 3)})
     x["a"][1, 0] = np.nan
