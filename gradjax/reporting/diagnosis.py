@@ -186,6 +186,8 @@ def _named(members: list[tuple[int, ...]]) -> str:
 def _of_member(run: Node, contents: Contents, history: History | None, has_model: bool) -> _Verdict:
     guard = next((node.state.guard for node in walk([run]) if node.rank is Rank.GUARD), None)
     loss_scale = next((node.state for node in walk([run]) if node.is_a(LossScale)), None)
+    if history is not None and guard is not None:
+        history = dataclasses.replace(history, calls=int(guard.attempted_steps))
     has_diverged = any(_marks(node) for node in walk([run]) if _can_mark(node))
     spoiled = contents.not_finite()
     slow = [] if history is None else trends.slow_trouble(history)

@@ -26,11 +26,13 @@ class History:
         rows: The numbers of the rows that this history covers.
         member: Which of the values that `vmap` or `pmap` gave for one step to take. By default
             they are averaged.
+        calls: How many calls the run has made, if that is known.
     """
 
     columns: Mapping[str, Any]
     rows: range
     member: tuple[int, ...] = ()
+    calls: int | None = None
     _read: dict[tuple[str, range], np.ndarray] = dataclasses.field(default_factory=dict)
 
     @classmethod
@@ -85,6 +87,16 @@ class History:
         numbers = np.arange(self.rows.start, self.rows.stop, self.rows.step) + 1
         known = np.isfinite(self["step"]) if "step" in self else np.zeros(0, bool)
         return np.interp(numbers, numbers[known], self["step"][known]) if known.any() else numbers
+
+    @property
+    def tells_steps(self) -> bool:
+        """Whether it has the key `step`, or else a row for each call, as far as is known."""
+        return "step" in self or len(self.rows) >= (self.calls or 0)
+
+    def when(self, row: int) -> str:
+        """The time of a row, in words."""
+        number = f"{self.steps[row]:.0f}"
+        return f"step {number}" if self.tells_steps else f"row {number} of the history"
 
     @functools.cached_property
     def series(self) -> dict[str, np.ndarray]:

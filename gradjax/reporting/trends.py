@@ -12,6 +12,7 @@ _SHORTEST_BLOCK = 3
 _LONGEST_BLOCK = 100
 # Trouble must have lasted for this many blocks, which is a tenth of a run of up to 5,000 rows.
 _LASTING = 5
+# The noise of a loss counts as at most this many times what it was at the loss's best.
 _MOST_GROWTH_OF_NOISE = 5
 _FEWEST_SPIKES = 5
 _FREQUENT_SPIKES = 0.03
@@ -21,6 +22,10 @@ _HALVINGS = 5
 _MOST_GROUPS = 4
 _MOST_ROWS = 500
 _ROWS_WITHOUT_GRADIENT = 50
+_SHARE_IS_A_GUESS = (
+    "\nThe history has fewer rows than the run has steps. If it has gaps, that share may be far "
+    "too high: give it the key 'step'."
+)
 
 
 def slow_trouble(history: History) -> list[str]:
@@ -83,7 +88,7 @@ def _lost_loss(history: History, key: str) -> str | None:
     lost = logged[logged > finite[-1]] if len(finite) else logged
     if len(lost) < _LASTING:
         return None
-    return f"{_subject(key)} has not been finite since step {history.steps[lost[0]]:.0f}."
+    return f"{_subject(key)} has not been finite since {history.when(lost[0])}."
 
 
 def _risen_loss(history: History, key: str) -> str | None:
@@ -118,7 +123,7 @@ def _risen_loss(history: History, key: str) -> str | None:
         now=blocks.rows_of(history, -1, -1),
     )
     return (
-        f"{_subject(key)} began to rise at about step {history.steps[start]:.0f}, and has stayed "
+        f"{_subject(key)} began to rise at about {history.when(start)}, and has stayed "
         f"well above its best: it is {now:.3g}, and was {levels[best]:.3g}.\n{growth}"
         "No single batch is to blame for a slow rise. Go back to a checkpoint from before it, with "
         "a lower learning rate or more weight decay. If these groups feed a softmax, as in "
@@ -164,30 +169,42 @@ def _frequent_spikes(history: History) -> str | None:
     if len(rows) < 2:
         return None
     totals = totals[rows]
-    steps = history.steps[rows] if is_counted else rows
+    steps = history.steps[rows] * _calls_in_a_row(history) if is_counted else rows
     # Where the count lies furthest below a straight line, its slope has risen.
     chord = np.interp(steps, steps[[0, -1]], totals[[0, -1]])
     start = int((totals - chord).argmin())
     last_third = int(start + (len(rows) - start) * 2 // 3)
     calls = _level(history["calls_per_update"]) if "calls_per_update" in history else 1
 
-    def share_from(place: int) -> float:
-        return (totals[-1] - totals[place]) * calls / max(steps[-1] - steps[place], 1)
+    def share(first: int, last: int = -1) -> float:
+        return (totals[last] - totals[first]) * calls / max(steps[last] - steps[first], 1)
 
-    if share_from(0) > share_from(start) / 2:
+    has_risen = share(start) > 2 * share(0, start) and totals[-1] - totals[start] >= _FEWEST_SPIKES
+    if not has_risen:
         start = 0
     count = totals[-1] - totals[start]
-    if (
-        count < _FEWEST_SPIKES
-        or not min(share_from(start), share_from(last_third)) >= _FREQUENT_SPIKES
-    ):
+    if count < _FEWEST_SPIKES or not min(share(start), share(last_third)) >= _FREQUENT_SPIKES:
         return None
+    doubt = "" if history.tells_steps else _SHARE_IS_A_GUESS
     return (
-        f"Spikes have been frequent since about step {history.steps[rows[start]]:.0f}: skip_spikes "
-        f"has dropped {count:.0f} batches since then, which is {share_from(start):.0%} of them. So "
+        f"Spikes have been frequent since about {history.when(rows[start])}: skip_spikes "
+        f"has dropped {count:.0f} batches since then, which is {share(start):.0%} of them. So "
         "many are seldom bad examples. Lower the learning rate, or look at what changed in the "
         "data then. If the loss is noisy by nature, do not pass it as value=."
+        f"{doubt}"
     )
+
+
+def _calls_in_a_row(history: History) -> float:
+    """Without the key `step`, the gaps between rows show in the spikes that no row has a flag for.
+
+    The estimate is at most what it would be if the rows covered the whole run.
+    """
+    if "step" in history or "dropped" not in history:
+        return 1.0
+    counted = np.nanmax(history["spikes"]) - np.nanmin(history["spikes"])
+    estimate = counted / max(history.spikes[1:].sum(), 1)
+    return max(min(estimate, (history.calls or np.inf) / len(history.rows)), 1.0)
 
 
 def _falling_scale(history: History) -> str | None:
@@ -204,7 +221,7 @@ def _falling_scale(history: History) -> str | None:
     if levels.max() - levels[-1] < _HALVINGS or not still_falls:
         return None
     return (
-        f"The loss scale has kept falling since about step {history.steps[rows[start]]:.0f}, from "
+        f"The loss scale has kept falling since about {history.when(rows[start])}, from "
         f"{scales[rows[start]]:g} to {scales[rows[-1]]:g}. Either some gradient keeps growing, "
         "which the peaks of gradjax.check_numerics(train_step)(state, batch) show, or bad batches "
         "drive it down, which dynamic_loss_scale(keep_on_bad_loss=True) prevents."
@@ -219,10 +236,10 @@ def _lost_gradients(history: History) -> str | None:
         if len(history.rows) > len(latest.rows) and (latest[key] == 0).all():
             had_one = np.flatnonzero(history[key] > 0)
             if len(had_one):
-                since[group] = history.steps[had_one[-1]]
+                since[group] = history.when(had_one[-1])
             if len(since) == _MOST_GROUPS:
                 break
-    listed = ", ".join(f"{group} (since step {step:.0f})" for group, step in since.items())
+    listed = ", ".join(f"{group} (since {when})" for group, when in since.items())
     text = (
         f"These groups have stopped getting a gradient: {listed}. Look for units that have died or "
         "saturated, or for a router that no longer picks them."
@@ -246,6 +263,6 @@ def _lost_updates(history: History) -> str | None:
     if np.sum(norms[moved[-1] :] == 0) < _LASTING * rows_of_one_norm:
         return None
     return (
-        f"No weight has moved since about step {history.steps[moved[-1]]:.0f}, although there are "
+        f"No weight has moved since about {history.when(moved[-1])}, although there are "
         "gradients. Look for a schedule that has taken the learning rate to 0, or near it."
     )

@@ -243,7 +243,7 @@ def test_the_member_whose_loss_has_risen_is_named(members_first):
 
 
 @pytest.mark.parametrize("every", [1, 10])
-@pytest.mark.parametrize(("gap", "start"), [(12, 1500), (12, 0), (150, 0)])
+@pytest.mark.parametrize(("gap", "start"), [(12, 1500), (12, 700), (12, 0), (150, 0)])
 def test_frequent_spikes_are_dated(gap, start, every):
     dropped = (STEPS % gap == 0) & (start < STEPS)
     history = {"loss": losses(0), "step": STEPS, "dropped": dropped, "spikes": dropped.cumsum()}
@@ -253,6 +253,24 @@ def test_frequent_spikes_are_dated(gap, start, every):
     else:
         found = re.match(r"Spikes have been frequent since about step (\d+).* 8% ", text)
         assert abs(int(found[1]) - start) < 25
+
+
+def test_rows_without_the_key_step_are_not_taken_for_steps():
+    state = state_of()
+    state = state.replace(guard=state.guard._replace(attempted_steps=jnp.int32(2000)))
+
+    def text_of(gap, rise=0.0, rows=np.s_[:]):
+        dropped = STEPS % gap == gap - 1
+        history = {"loss": losses(0, rise), "dropped": dropped, "spikes": dropped.cumsum()}
+        return gradjax.explain(state, history=rows_of(history)[rows])
+
+    assert text_of(101, rows=np.s_[::10]) == HEALTHY
+    # The first spike falls between the second row and the third.
+    assert re.search("since about row 2 of.* 8% (?s:.*)key 'step'", text_of(13, rows=np.s_[::10]))
+    assert " 8% " in text_of(13, rows=np.s_[-500:])
+    assert "key 'step'" not in text_of(13)
+    found = re.match(r"The loss .* row (\d+) of the history", text_of(101, 2 * RAMP, np.s_[::10]))
+    assert 120 <= int(found[1]) <= 130
 
 
 def test_many_spikes_are_not_blamed_on_an_example():
