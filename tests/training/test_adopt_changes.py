@@ -230,8 +230,11 @@ def test_fp8_state_follows_the_loss_scale():
         (gradjax.static_loss_scale(16.0), 48),
         (gradjax.dynamic_loss_scale(16.0), 24),
     ]:
-        state, _ = gradjax.adopt(with_scale(loss_scale), saved)
+        state, report = gradjax.adopt(with_scale(loss_scale), saved)
         close(state.params[FP8], {"input_scale": [3], "output_grad_scale": [expected]})
+        assert "does not tell its loss scale" not in str(report)
+        _, report = gradjax.adopt(with_scale(loss_scale), {"params": saved.params})
+        assert ("does not tell its loss scale" in str(report)) == (loss_scale is not None)
 
 
 @pytest.mark.parametrize("on_host", [False, True])

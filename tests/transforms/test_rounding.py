@@ -156,6 +156,26 @@ def test_bf16_moments_take_six_bytes_and_still_decay():
     close(f64(adam.nu["narrow"]).mean(), 0.001 * 0.999**199, 2e-3)
 
 
+@pytest.mark.parametrize("names", [("stochastic", "moments"), ("moments", "stochastic")])
+def test_a_state_with_another_state_dtype_needs_adopt(names):
+    params = jnp.ones(2, BF16)
+    old, new = (gradjax.skip_nonfinite(WRAPPERS[name](ADAMW)) for name in names)
+    with pytest.raises(ValueError, match=r"state_dtype has changed.*gradjax\.adopt"):
+        jax.eval_shape(new.update, params, old.init(params), params)
+    adopted, _ = gradjax.adopt(new.init(params), old.init(params))
+    _, state = jax.eval_shape(new.update, params, adopted, params)
+    assert (optax.tree.get(state, "nu").dtype == BF16) == (names[1] == "moments")
+
+
+def test_adopt_says_when_it_rounds_the_weights():
+    def report(tx, dtype):
+        fresh = gradjax.TrainState.create(apply_fn=None, params={"w": jnp.ones(2, dtype)}, tx=tx)
+        return str(gradjax.adopt(fresh, {"params": {"w": np.float32([1.003, 2.007])}})[1])
+
+    assert "params/w are rounded to 16 bits" in report(gradjax.stochastic_rounding(SGD), BF16)
+    assert "rounded" not in report(gradjax.master_weights(SGD), BF16) + report(SGD, jnp.float32)
+
+
 def test_a_wide_leaf_keeps_wide_moments_beside_a_narrow_one_of_its_name():
     params = {"bias": jnp.ones(4, BF16), "norm": {"bias": jnp.ones(4)}}
     nu = WRAPPERS["moments"](optax.adam(0.1)).init(params).inner_state[0].nu

@@ -108,6 +108,7 @@ def adopt(
         _continue_run(run, conversion)
     weights.start_copies(plan)
     weights.split_remainders(plan)
+    weights.note_rounding(plan)
 
     dropping.check(plan, saved_parts, saved, allows_all=allow_dropped is True)
     ours = {leaf.path: leaf.value for _, _, leaf in leaves_of(fresh_parts)}

@@ -153,8 +153,8 @@ def _warn_of_new_moments(plan: Plan, fresh: Part, taken: dict[Path, Leaf]) -> No
         plan.warn(
             f"The moments of {some_of(map(name_of, sorted(new)))} start afresh in an optimizer "
             f"that has counted {count} steps, so it does not correct them as it would in a new "
-            "run. Adam's first steps then reach up to six times the rate. Give these parameters "
-            "an optimizer of their own, under a new label of optax.partition."
+            "run. With b2=0.999, Adam's first steps then reach six times the rate. Give these "
+            "parameters an optimizer of their own, under a new label of optax.partition."
         )
     if grown := sorted(fresh.parameters & plan.grown - new):
         plan.notes.append(

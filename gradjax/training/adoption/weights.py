@@ -7,17 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradjax.core.fp8 import in_new_loss_scale
+from gradjax.core.fp8 import in_new_loss_scale, is_scaled
 from gradjax.core.loss_scale import LossScale
 from gradjax.core.numerics import widen
 from gradjax.core.sharding.types import is_readable, on_host
-from gradjax.core.trees import Path
+from gradjax.core.trees import Path, name_of, some_of
 from gradjax.training.adoption.arrays import dtype_of
 from gradjax.training.adoption.parts import Leaf, Part, weights_for
 from gradjax.training.adoption.plan import Plan
 from gradjax.transforms.guard_state import GuardState
 from gradjax.transforms.rounding import formats
 from gradjax.transforms.rounding.master_weights import MASTER_WEIGHTS
+from gradjax.transforms.rounding.unprotected import is_narrow
 
 
 def join_remainders(plan: Plan) -> None:
@@ -55,6 +56,22 @@ def split_remainders(plan: Plan) -> None:
                 plan.take(part.leaves["remainders", *path], remainder)
 
 
+def note_rounding(plan: Plan) -> None:
+    """Names the weights that go from a wider dtype to 16 bits, and have no remainder."""
+    rounded = [
+        name_of(weight.path)
+        for part in plan.fresh
+        for weight in part.weights
+        if weight.path in plan.sources
+        if is_narrow(weight.value) and not is_narrow(plan.values[weight.path])
+    ]
+    if rounded:
+        plan.notes.append(
+            f"The saved values of {some_of(rounded)} are rounded to 16 bits. Under "
+            "gradjax.master_weights they would lose no bit."
+        )
+
+
 def start_copies(plan: Plan) -> None:
     """Gives the adopted weights to an optimizer that starts now, and begins with a copy of them."""
     for part in plan.fresh:
@@ -67,11 +84,19 @@ def start_copies(plan: Plan) -> None:
 
 def rescale_fp8_state(plan: Plan) -> None:
     """Moves the fp8 state of one run into its new loss scale."""
+    weights = {leaf.path for part in plan.fresh for leaf in part.weights}
+    carried = {path: plan.values[path] for path in weights & plan.sources.keys()}
     factor = change_of_loss_scale(plan)
     if factor is not None:
-        weights = {leaf.path for part in plan.fresh for leaf in part.weights}
-        carried = {path: plan.values[path] for path in weights & plan.sources.keys()}
         plan.values |= in_new_loss_scale(carried, factor)
+    elif any(map(is_scaled, carried)) and _loss_scale(plan.saved, {}) is None:
+        scale = _loss_scale(plan.fresh, plan.values)
+        if scale is not None and np.any(scale != 1):
+            plan.notes.append(
+                "The fp8 state goes on unchanged, because saved does not tell its loss scale. If "
+                "that was another one, the first step's gradients do not fit the layers' range. "
+                "Pass the whole saved state, with its guard."
+            )
 
 
 def change_of_loss_scale(plan: Plan) -> Any:

@@ -62,7 +62,7 @@ def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransforma
 
     `update` needs `params`. Its updates are float32, and `optax.apply_updates` turns them into the
     intended 16-bit values. Nothing may change them afterwards, so schedules and weight decay go
-    inside. gradjax's own wrappers go outside.
+    inside, as does `adascale`. gradjax's other wrappers go outside.
 
     Args:
         tx: The whole optimizer, with any clipping. It sees float32 parameters and gradients.

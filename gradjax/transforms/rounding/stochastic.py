@@ -21,7 +21,7 @@ from gradjax.core.sharding.layout import Layout
 from gradjax.core.trees import Leaves, Path, Tree, gradients, name_of, with_leaves
 from gradjax.transforms.rounding import formats
 from gradjax.transforms.rounding.substitution import with_stored_results
-from gradjax.transforms.rounding.unprotected import endings
+from gradjax.transforms.rounding.unprotected import endings, is_narrow
 from gradjax.transforms.rounding.wrapper import Rounding, facts_of_a_rounding, narrow_leaves
 from gradjax.transforms.wrapping import context
 
@@ -63,7 +63,7 @@ def stochastic_rounding(
 
     `update` needs `params`. Its updates are float32, and `optax.apply_updates` turns them into the
     intended 16-bit values. Nothing may change them afterwards, so schedules and weight decay go
-    inside. gradjax's own wrappers go outside.
+    inside, as does `adascale`. gradjax's other wrappers go outside.
 
     Args:
         tx: The whole optimizer, with any clipping. It sees float32 parameters and gradients.
@@ -114,6 +114,14 @@ class _StochasticRounding(Rounding):
     def inner_step(
         self, update: Callable[[Tree], Any], params: Tree, state: StochasticRoundingState
     ) -> Any:
+        updates, inner_state = self._with_stored_moments(update, params, state)
+        _check_same_widths(state.inner_state, inner_state)
+        return updates, inner_state
+
+    def _with_stored_moments(
+        self, update: Callable[[Tree], Any], params: Tree, state: StochasticRoundingState
+    ) -> Any:
+        """The step of `tx`, with the moments that `state_dtype` asks for rounded at random."""
         owners = self._moments(params, state.inner_state)
         if not owners:
             return update(state.inner_state)
@@ -180,6 +188,18 @@ class _StochasticRounding(Rounding):
             if owner in narrow and leaf.shape == narrow[owner].shape and (owner or leaf.ndim):
                 found[path] = owner
         return found
+
+
+def _check_same_widths(old_state: Tree, new_state: Tree) -> None:
+    """Flax restores the saved dtypes, and the guard would keep them by rounding to the nearest."""
+    old = gradients(old_state)
+    for path, leaf in gradients(new_state).items():
+        if path in old and is_narrow(old[path]) != is_narrow(leaf):
+            raise ValueError(
+                f"The state holds '{name_of(path)}' in {old[path].dtype}, but this program keeps "
+                f"it in {leaf.dtype}. If state_dtype has changed since the state was saved, use "
+                "gradjax.adopt(fresh_state, saved_state)."
+            )
 
 
 def _mixed(x: Array) -> Array:
