@@ -31,6 +31,8 @@ def metrics(state: Tree) -> dict[str, Array]:
     Args:
         state: A `TrainState`, an optax state, an `nnx.Optimizer`, a `LossScale` or a tree of them.
             It may also be an `nnx.State`, or a checkpoint that was restored as plain dicts.
+            Those do not show a clip's options, so its `grad_norm` is taken for a Euclidean norm,
+            and is left out if a wrapper further out reports that.
 
     Examples:
         >>> tx = gradjax.skip_nonfinite(gradjax.clip_by_global_norm(1.0))

@@ -60,7 +60,9 @@ def scale_by_ema_norm(
             is the rule of `normalize_gradient`. It is off because it would push a large model's
             gradients under Adam's epsilon.
         debias: Corrects for the average's start at 0.
-        per_leaf: Keeps an average for each leaf.
+        per_leaf: Keeps an average for each leaf. The state does not name the leaves, so `adopt`
+            cannot notice that they have changed places. The averages then take about
+            `1 / (1 - decay)` steps to adjust.
         sharded_over: As in `global_norm`.
 
     Examples:

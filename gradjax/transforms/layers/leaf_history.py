@@ -73,8 +73,9 @@ def clip_by_leaf_history(
 
     A norm of zero neither enters γ nor counts toward the warm-up. At the defaults γ grows by at
     most 0.1% a step, so a leaf whose gradient starts tiny, as in LoRA, stays throttled for long.
-    Watch `clipped_leaves`, the number of leaves that their history clipped. It also reports
-    `grad_norm`. A norm that is not finite makes every update NaN.
+    So does every leaf after a change to much smaller batches. Watch `clipped_leaves`, the number of
+    leaves that their history clipped. It also reports `grad_norm`. A norm that is not finite makes
+    every update NaN.
 
     Args:
         ratio: How far above its γ a leaf's norm may lie.
