@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradjax.reporting.history import History
+from gradjax.reporting.spike_rate import frequent_spikes
 
 # A series is judged by the medians of blocks of rows, which a few outliers do not move.
 _BLOCKS = 50
@@ -14,24 +15,18 @@ _LONGEST_BLOCK = 100
 _LASTING = 5
 # The noise of a loss counts as at most this many times what it was at the loss's best.
 _MOST_GROWTH_OF_NOISE = 5
-_FEWEST_SPIKES = 5
-_FREQUENT_SPIKES = 0.03
 # A loss scale is given this many steps to find its level, and may then lose this many halvings.
 _SEARCH_STEPS = 50
 _HALVINGS = 5
 _MOST_GROUPS = 4
 _MOST_ROWS = 500
 _ROWS_WITHOUT_GRADIENT = 50
-_SHARE_IS_A_GUESS = (
-    "\nThe history has fewer rows than the run has steps. If it has gaps, that share may be far "
-    "too high: give it the key 'step'."
-)
 
 
 def slow_trouble(history: History) -> list[str]:
     """A paragraph for each finding, the gravest first."""
     found = [_risen_loss(history, key) for key in loss_keys(history)]
-    rules = (_frequent_spikes, _falling_scale, _lost_gradients, _lost_updates)
+    rules = (frequent_spikes, _falling_scale, _lost_gradients, _lost_updates)
     found += [rule(history) for rule in rules]
     return [text for text in found if text]
 
@@ -159,52 +154,6 @@ def _level(values: np.ndarray, share: float = 0.5) -> float:
     """The value that this share of the known, positive ones does not exceed."""
     known = np.sort(values[np.isfinite(values) & (values > 0)])
     return float(known[int(share * len(known))]) if len(known) else np.nan
-
-
-def _frequent_spikes(history: History) -> str | None:
-    # The counter also tells of the steps that were not logged.
-    is_counted = "spikes" in history
-    totals = history["spikes"] if is_counted else np.cumsum(history.spikes)
-    rows = np.flatnonzero(np.isfinite(totals))
-    if len(rows) < 2:
-        return None
-    totals = totals[rows]
-    steps = history.steps[rows] * _calls_in_a_row(history) if is_counted else rows
-    # Where the count lies furthest below a straight line, its slope has risen.
-    chord = np.interp(steps, steps[[0, -1]], totals[[0, -1]])
-    start = int((totals - chord).argmin())
-    last_third = int(start + (len(rows) - start) * 2 // 3)
-    calls = _level(history["calls_per_update"]) if "calls_per_update" in history else 1
-
-    def share(first: int, last: int = -1) -> float:
-        return (totals[last] - totals[first]) * calls / max(steps[last] - steps[first], 1)
-
-    has_risen = share(start) > 2 * share(0, start) and totals[-1] - totals[start] >= _FEWEST_SPIKES
-    if not has_risen:
-        start = 0
-    count = totals[-1] - totals[start]
-    if count < _FEWEST_SPIKES or not min(share(start), share(last_third)) >= _FREQUENT_SPIKES:
-        return None
-    doubt = "" if history.tells_steps else _SHARE_IS_A_GUESS
-    return (
-        f"Spikes have been frequent since about {history.when(rows[start])}: skip_spikes "
-        f"has dropped {count:.0f} batches since then, which is {share(start):.0%} of them. So "
-        "many are seldom bad examples. Lower the learning rate, or look at what changed in the "
-        "data then. If the loss is noisy by nature, do not pass it as value=."
-        f"{doubt}"
-    )
-
-
-def _calls_in_a_row(history: History) -> float:
-    """Without the key `step`, the gaps between rows show in the spikes that no row has a flag for.
-
-    The estimate is at most what it would be if the rows covered the whole run.
-    """
-    if "step" in history or "dropped" not in history:
-        return 1.0
-    counted = np.nanmax(history["spikes"]) - np.nanmin(history["spikes"])
-    estimate = counted / max(history.spikes[1:].sum(), 1)
-    return max(min(estimate, (history.calls or np.inf) / len(history.rows)), 1.0)
 
 
 def _falling_scale(history: History) -> str | None:

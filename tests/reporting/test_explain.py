@@ -265,12 +265,40 @@ def test_rows_without_the_key_step_are_not_taken_for_steps():
         return gradjax.explain(state, history=rows_of(history)[rows])
 
     assert text_of(101, rows=np.s_[::10]) == HEALTHY
-    # The first spike falls between the second row and the third.
-    assert re.search("since about row 2 of.* 8% (?s:.*)key 'step'", text_of(13, rows=np.s_[::10]))
+    assert re.search("since about row 1 of.* 8% (?s:.*)key 'step'", text_of(13, rows=np.s_[::10]))
     assert " 8% " in text_of(13, rows=np.s_[-500:])
     assert "key 'step'" not in text_of(13)
     found = re.match(r"The loss .* row (\d+) of the history", text_of(101, 2 * RAMP, np.s_[::10]))
     assert 120 <= int(found[1]) <= 130
+
+
+def test_rows_without_the_metrics_are_no_gaps():
+    dropped = STEPS % 13 == 0
+    rows = rows_of({"loss": losses(0), "dropped": dropped, "spikes": dropped.cumsum()})
+    history = [{"loss": row["loss"]} if place % 10 else row for place, row in enumerate(rows)]
+    text = gradjax.explain(state_of(), history=history)
+    assert re.match("Spikes have been frequent.* 8% ", text)
+
+
+def test_a_row_for_each_batch_is_not_taken_for_a_call():
+    def text_of(gap):
+        dropped = STEPS % gap == 0
+        history = {"loss": losses(0), "dropped": dropped, "spikes": dropped.cumsum()}
+        history |= {"updated": ~dropped, "calls_per_update": np.full(2000, 4)}
+        return gradjax.explain(state_of(), history=history)
+
+    assert text_of(80) == HEALTHY
+    assert " 8% " in text_of(13)
+
+
+def test_a_steady_rate_of_spikes_is_seldom_given_an_onset():
+    def onset(seed):
+        dropped = np.random.default_rng(seed).random(2000) < 0.06
+        history = {"loss": losses(0), "dropped": dropped, "spikes": dropped.cumsum()}
+        return int(re.search(r"about step (\d+)", gradjax.explain(state, history=history))[1])
+
+    state = state_of()
+    assert sum(onset(seed) == 1 for seed in range(20)) >= 18
 
 
 def test_many_spikes_are_not_blamed_on_an_example():

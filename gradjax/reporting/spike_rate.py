@@ -1,0 +1,97 @@
+"""Whether spikes have become frequent, read from a history that may have gaps."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gradjax.reporting.history import History
+
+_FEWEST_SPIKES = 5
+_FREQUENT_SHARE = 0.03
+_SHARE_IS_A_GUESS = (
+    "\nThe history has fewer rows than the run has steps. If it has gaps, that share may be far "
+    "too high: give it the key 'step', with the number of calls so far."
+)
+
+
+def frequent_spikes(history: History) -> str | None:
+    """The paragraph on frequent spikes, if they last up to the end of the history."""
+    counts = _Counts.of(history)
+    if counts is None:
+        return None
+    start = counts.onset()
+    last_third = start + (len(counts.rows) - start) * 2 // 3
+    count = counts.spikes[-1] - counts.spikes[start]
+    share = counts.share_from(start)
+    if count < _FEWEST_SPIKES or min(share, counts.share_from(last_third)) < _FREQUENT_SHARE:
+        return None
+    text = (
+        f"Spikes have been frequent since about {history.when(counts.rows[start])}: skip_spikes "
+        f"has dropped {count:.0f} batches since then, which is {share:.0%} of them. So many are "
+        "seldom bad examples. Lower the learning rate, or look at what changed in the data then. "
+        "If the loss is noisy by nature, do not pass it as value=."
+    )
+    return text if history.tells_steps else text + _SHARE_IS_A_GUESS
+
+
+class _Counts(NamedTuple):
+    """Running counts, at those rows of a history that tell the number of spikes.
+
+    Attributes:
+        batches: The batches, as far as the steps tell them.
+        logged_batches: The rows that end a batch. They tell more if a loop logs once a batch.
+    """
+
+    rows: np.ndarray
+    spikes: np.ndarray
+    batches: np.ndarray
+    logged_batches: np.ndarray
+
+    @classmethod
+    def of(cls, history: History) -> "_Counts | None":
+        # The counter also tells of the steps that were not logged.
+        is_counted = "spikes" in history
+        spikes = history["spikes"] if is_counted else np.cumsum(history.spikes)
+        rows = np.flatnonzero(np.isfinite(spikes))
+        if len(rows) < 2:
+            return None
+        calls = history.steps[rows] * _calls_in_a_row(history) if is_counted else rows
+        ends = history.spikes | (history["updated"] > 0 if "updated" in history else False)
+        return cls(rows, spikes[rows], calls / _calls_in_a_batch(history), np.cumsum(ends)[rows])
+
+    def share_from(self, place: int) -> float:
+        """The share of the batches from that place on that were spikes."""
+        batches = [own[-1] - own[place] for own in (self.batches, self.logged_batches)]
+        return (self.spikes[-1] - self.spikes[place]) / max(*batches, 1)
+
+    def onset(self) -> int:
+        """The place at which spikes became more frequent, or 0 if their rate is steady."""
+        # Where the count lies furthest below a straight line, its slope has risen.
+        line = np.interp(self.batches, self.batches[[0, -1]], self.spikes[[0, -1]])
+        below = line - self.spikes
+        place = int(below.argmax())
+        has_doubled = self.share_from(place) >= 2 * self.share_from(0)
+        # At a steady rate, the count lies this far below the line in one of 3,000 runs.
+        is_no_chance = below[place] > 2 * np.sqrt(abs(self.spikes[-1] - self.spikes[0]))
+        return place if has_doubled or is_no_chance else 0
+
+
+def _calls_in_a_batch(history: History) -> float:
+    """The usual number, which is 1 without an accumulation."""
+    calls = history["calls_per_update"] if "calls_per_update" in history else np.zeros(0)
+    known = calls[calls > 0]
+    return float(np.median(known)) if len(known) else 1.0
+
+
+def _calls_in_a_row(history: History) -> float:
+    """Without the key `step`, the gaps between rows show in the spikes that no row has a flag for.
+
+    The estimate is at most what it would be if the rows covered the whole run.
+    """
+    if "step" in history or "dropped" not in history:
+        return 1.0
+    counted = np.nanmax(history["spikes"]) - np.nanmin(history["spikes"])
+    # Rows without the metrics have no flags, and yet they are no gaps.
+    share_with_flags = np.isfinite(history["dropped"]).mean()
+    estimate = np.round(share_with_flags * counted / max(history.spikes[1:].sum(), 1))
+    return max(min(estimate, (history.calls or np.inf) / len(history.rows)), 1.0)
