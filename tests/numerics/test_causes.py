@@ -7,6 +7,7 @@ import optax
 import pytest
 from jax import lax
 
+import gradjax
 from tests.helpers import close, f64, random_tree
 from tests.numerics.marks import found, healthy, mark_of, text_of
 
@@ -369,7 +370,9 @@ def test_equal_eigenvalues_get_advice_that_helps():
     identity = np.eye(3, dtype=np.float32)
     apart = identity + np.diag(np.float32([0, 1e-3, 2e-3]))
     for fn in eigenvector, singular_vector:
-        assert "one gap is 0" in text_of(found(jax.grad(fn), identity, backward=True))
+        assert "two of their values are equal" in text_of(
+            found(jax.grad(fn), identity, backward=True)
+        )
         healthy(jax.grad(fn), apart)
     assert "a root or a norm at 0" in text_of(found(jax.grad(distance), apart, backward=True))
 
@@ -381,14 +384,26 @@ def test_the_infinity_of_an_empty_segment_is_traced_to_its_line():
 
     def masked_loss_fn(x, nodes):
         pooled = jax.ops.segment_max(x, nodes, 3)
-        return jnp.sum(jnp.where(pooled > 0, pooled, -jnp.inf) ** 2)  # here
+        repaired = jnp.where(jnp.isinf(pooled), 0, pooled)
+        return jnp.sum(jnp.where(repaired > 0, repaired, -jnp.inf) ** 2)  # here
+
+    def masked_edges(x, nodes):
+        pooled = jax.ops.segment_max(jnp.where(nodes[:, None] > 0, x, -jnp.inf), nodes, 3)
+        return jnp.sum(pooled**2)  # here
 
     line = loss_fn.__code__.co_firstlineno + 1
     text = text_of(found(loss_fn, X, np.array([0, 0, 2, 2])))
     assert f"test_causes.py:{line} gives an infinity for an empty segment" in text
-    assert "empty segment" not in text_of(found(masked_loss_fn, X, np.array([0, 1, 2, 2])))
+    assert "empty segment" not in text_of(found(masked_loss_fn, X, np.array([0, 0, 2, 2])))
+    assert "empty segment" not in text_of(found(masked_edges, X, np.array([0, 1, 2, 2])))
 
 
 def test_a_peak_of_zero_has_no_sign():
     (peak,) = healthy(lambda x: x * 2, np.zeros(2, np.float32)).peaks
     assert str(peak.largest) == "0.0"
+
+
+def test_a_function_of_jax_alone_is_not_blamed_on_gradjax():
+    text = text_of(gradjax.check_numerics(jax.grad(jnp.linalg.norm))(np.zeros(3, np.float32)))
+    assert "No line of yours" in text
+    assert "inside gradjax" not in text

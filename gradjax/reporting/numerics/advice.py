@@ -36,9 +36,9 @@ _INDEX = (
     "labels against the size of the table, and replace those of padding, such as -100."
 )
 _EQUAL_EIGENVALUES = (
-    "The derivative of eigenvectors and singular vectors divides by the gaps between their values, "
-    "and one gap is 0. A multiple of the identity does not widen it. Add a small diagonal whose "
-    "entries differ, or use only the values."
+    "The derivative of eigenvectors and singular vectors is infinite where two of their values are "
+    "equal, or a singular value is 0. A multiple of the identity leaves equal values equal. Add a "
+    "small diagonal whose entries differ, or use only the values."
 )
 _CUSTOM_RULE = (
     "This line calls a jax.custom_vjp function, and the operation is in its backward rule, whose "
@@ -112,10 +112,10 @@ def for_origin(fault: Fault, verdict: Verdict) -> str:
 
 
 def for_empty_segment(where: str) -> str:
-    """What to try first against a written infinity. `where` tells the line with the segment."""
+    """What to try against the infinity of an empty segment. `where` tells the line that gave it."""
     return (
-        f"The maximum or minimum {where} gives an infinity for an empty segment. If this is "
-        "that infinity, replace it with jnp.where before it is used."
+        f"The maximum or minimum {where} gives an infinity for an empty segment. Replace it "
+        "with jnp.where before it is used."
     )
 
 

@@ -25,7 +25,6 @@ class Ledger:
         rejected: Those that gradjax has tested for being finite, with their routes.
         kernels: The names and sites of the operations that run foreign code.
         spectra: The calls that take eigenvalues or singular values, as in `Site.call`.
-        empty_segment: Where a maximum or minimum first met an empty segment, if it has.
         huge_calls: For each call inside gradjax on huge floats, the largest magnitude in each.
     """
 
@@ -34,10 +33,10 @@ class Ledger:
         self.rejected: Routes = {}
         self.kernels: dict[str, Site] = {}
         self.spectra: set[int] = set()
-        self.empty_segment: Site | None = None
         self.huge_calls: list[list[float]] = []
         self.peaks = Peaks()
         self._layers = Layers()
+        self._last_empty_segment: Site | None = None
         self._mask = self._new(Kind.MASK)
 
     def argument(self, array: Any, path: str, is_parameter: bool) -> Value:
@@ -99,9 +98,8 @@ class Ledger:
             self.kernels.setdefault(operation.name, site)
         if operation.name in jaxprs.SPECTRA:
             self.spectra.add(site.call)
-        is_extreme = operation.name in jaxprs.SEGMENT_EXTREMES
-        if is_extreme and self._mask in results[0].faults and operands[0].bad().all():
-            self.empty_segment = self.empty_segment or site
+        if operation.name in jaxprs.SEGMENT_EXTREMES:
+            self._note_empty_segment(operands, results[0], site)
         if operation.name == "is_finite" and site.owner == "gradjax":
             self.rejected = _merged([self.rejected, routes])
         if operation.is_primitive:
@@ -113,6 +111,13 @@ class Ledger:
         fault = Fault(kind, len(self.faults), **fields)
         self.faults[fault.label] = fault
         return fault
+
+    def _note_empty_segment(self, operands: Sequence[Value], result: Value, site: Site) -> None:
+        """Each segment starts as an infinity, and keeps it if no finite element falls into it."""
+        start, _, elements = operands
+        if self._mask in result.faults and start.bad().all() and not elements.faults:
+            result.faults[self._mask] |= Route.EMPTY_SEGMENT
+            self._last_empty_segment = site
 
     def _explain(self, event: Event, routes: Routes, tested: Routes) -> None:
         """Finds the fault behind each element of a result that is not finite."""
@@ -175,7 +180,12 @@ class Ledger:
         """A written infinity is no fault, but what arithmetic makes of it may be one."""
         is_nan = (labels == mask.label) & np.isnan(event.result.real())
         is_infinite = (labels == mask.label) & ~is_nan
-        fields = {"argument": mask if mask.path else mask.argument, "uses_mask": True}
+        route = _merged([operand.faults for operand in event.operands])[mask]
+        fields = {
+            "argument": mask if mask.path else mask.argument,
+            "uses_mask": True,
+            "empty_segment": self._last_empty_segment if route & Route.EMPTY_SEGMENT else None,
+        }
         if births.multiplies_by_infinity(event):
             # A factor above 65504 becomes an infinite constant in fp16.
             cause = "overflow" if limit_of(event.result.array.dtype) < 1e5 else "invalid"

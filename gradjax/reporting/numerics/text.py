@@ -84,10 +84,12 @@ def _origin(fault: Fault, verdict: Verdict) -> str:
             f"The where {_at(fault.discarded_at)} discards it, but the backward pass multiplies a "
             "gradient of 0 with its derivative, which gives NaN."
         )
-    if fault.owner not in (USER, None) and not fault.is_unsquarable:
+    has_line = bool(fault.site and fault.site.frames)
+    # Without a line of the user's, the nearest owner may be `check_numerics` itself.
+    if has_line and fault.owner not in (USER, None) and not fault.is_unsquarable:
         library = "optax" if fault.owner == "optax" else "gradjax or the optimizer that it runs"
         sentences.append(f"It is inside {library}, which this line calls.")
-    if fault.path is None and not (fault.site and fault.site.frames):
+    if fault.path is None and not has_line:
         sentences.append("No line of yours leads to it, so the replay cannot name one.")
     if verdict.reached:
         sentences.append(f"It reaches {_listed(verdict.reached)}.")
@@ -103,11 +105,11 @@ def _origin(fault: Fault, verdict: Verdict) -> str:
             "fault in there cannot be ruled out."
         )
     details = _input_details(fault, verdict.use) if fault.path else _details(fault)
-    things_to_try = [advice.for_origin(fault, verdict)]
-    if fault.uses_mask and verdict.empty_segment:
-        things_to_try.insert(0, advice.for_empty_segment(_at(verdict.empty_segment)))
-    remedy = _wrapped(f"Try: {' '.join(things_to_try)}")
-    return "\n\n".join([_wrapped(*sentences), details, remedy])
+    if fault.empty_segment:
+        remedy = advice.for_empty_segment(_at(fault.empty_segment))
+    else:
+        remedy = advice.for_origin(fault, verdict)
+    return "\n\n".join([_wrapped(*sentences), details, _wrapped(f"Try: {remedy}")])
 
 
 def _what_happened(fault: Fault, verdict: Verdict) -> str:

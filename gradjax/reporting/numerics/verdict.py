@@ -42,7 +42,6 @@ class Verdict:
         meant: The paths of the results that hold a mask, a placeholder or an argument's NaN.
         largest_leaves: Of gradients that are too large to square, the largest or its candidates.
         takes_spectrum: Whether the origin belongs to a call for eigenvalues or singular values.
-        empty_segment: As in `Ledger`.
     """
 
     origin: Fault | None
@@ -57,7 +56,6 @@ class Verdict:
     meant: list[str]
     largest_leaves: list[str]
     takes_spectrum: bool
-    empty_segment: Site | None
     peaks: tuple[Peak, ...]
     kernels: dict[str, Site]
     loss_scale: float | None
@@ -102,7 +100,6 @@ def judge(program: Program, ledger: Ledger, results: Sequence[Value]) -> Verdict
         meant=[path for path, value in named if value.faults],
         largest_leaves=_largest_leaves(dropping, program, ledger) if is_unsquarable else [],
         takes_spectrum=bool(origin and origin.site and origin.site.call in ledger.spectra),
-        empty_segment=ledger.empty_segment,
         peaks=ledger.peaks.highest(overflows, first=recovered),
         kernels=ledger.kernels,
         loss_scale=program.loss_scale,
