@@ -167,12 +167,19 @@ def test_a_state_with_another_state_dtype_needs_adopt(names):
     assert (optax.tree.get(state, "nu").dtype == BF16) == (names[1] == "moments")
 
 
+def test_an_optimizer_may_widen_a_moment_that_it_starts_in_bf16():
+    params = jnp.ones(2, BF16)
+    tx = gradjax.stochastic_rounding(optax.contrib.ademamix(0.25, mu_dtype=BF16))
+    updates, _ = tx.update(params, tx.init(params), params)
+    assert (updates < 0).all()
+
+
 def test_adopt_says_when_it_rounds_the_weights():
     def report(tx, dtype):
         fresh = gradjax.TrainState.create(apply_fn=None, params={"w": jnp.ones(2, dtype)}, tx=tx)
         return str(gradjax.adopt(fresh, {"params": {"w": np.float32([1.003, 2.007])}})[1])
 
-    assert "params/w are rounded to 16 bits" in report(gradjax.stochastic_rounding(SGD), BF16)
+    assert "params/w are rounded to" in report(gradjax.stochastic_rounding(SGD), BF16)
     assert "rounded" not in report(gradjax.master_weights(SGD), BF16) + report(SGD, jnp.float32)
 
 

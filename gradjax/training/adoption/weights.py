@@ -57,18 +57,18 @@ def split_remainders(plan: Plan) -> None:
 
 
 def note_rounding(plan: Plan) -> None:
-    """Names the weights that go from a wider dtype to 16 bits, and have no remainder."""
+    """Names the weights that are cast to a 16-bit dtype, and have no remainder."""
     rounded = [
         name_of(weight.path)
         for part in plan.fresh
         for weight in part.weights
-        if weight.path in plan.sources
-        if is_narrow(weight.value) and not is_narrow(plan.values[weight.path])
+        if weight.path in plan.sources and is_narrow(weight.value)
+        if dtype_of(plan.values[weight.path]) != dtype_of(weight.value)
     ]
     if rounded:
         plan.notes.append(
-            f"The saved values of {some_of(rounded)} are rounded to 16 bits. Under "
-            "gradjax.master_weights they would lose no bit."
+            f"The saved values of {some_of(rounded)} are rounded to their new 16-bit dtype. "
+            "Under gradjax.master_weights they would lose no bit."
         )
 
 

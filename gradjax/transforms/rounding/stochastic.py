@@ -18,7 +18,7 @@ from gradjax.core.numerics import widen
 from gradjax.core.registry import declare
 from gradjax.core.sharding import collectives
 from gradjax.core.sharding.layout import Layout
-from gradjax.core.trees import Leaves, Path, Tree, gradients, name_of, with_leaves
+from gradjax.core.trees import Leaves, Path, Tree, gradients, name_of, named_leaves, with_leaves
 from gradjax.transforms.rounding import formats
 from gradjax.transforms.rounding.substitution import with_stored_results
 from gradjax.transforms.rounding.unprotected import endings, is_narrow
@@ -115,8 +115,25 @@ class _StochasticRounding(Rounding):
         self, update: Callable[[Tree], Any], params: Tree, state: StochasticRoundingState
     ) -> Any:
         updates, inner_state = self._with_stored_moments(update, params, state)
-        _check_same_widths(state.inner_state, inner_state)
+        self._check_saved_dtypes(params, state.inner_state, inner_state)
         return updates, inner_state
+
+    def _check_saved_dtypes(self, params: Tree, old_state: Tree, new_state: Tree) -> None:
+        """Flax restores the saved dtypes, and the guard keeps them by rounding to the nearest."""
+        old = dict(named_leaves(old_state))
+        new = dict(named_leaves(new_state))
+        changed = [path for path in old if is_narrow(old[path]) != is_narrow(new.get(path))]
+        if not changed:
+            return
+        # An optimizer may itself widen an array that it has started in 16 bits.
+        fresh = dict(named_leaves(jax.eval_shape(self.start, params).inner_state))
+        for path in changed:
+            if is_narrow(old[path]) != is_narrow(fresh[path]):
+                raise ValueError(
+                    f"The state holds '{name_of(path)}' in {old[path].dtype}, but this program "
+                    f"keeps it in {fresh[path].dtype}. If state_dtype has changed since the state "
+                    "was saved, use gradjax.adopt(fresh_state, saved_state)."
+                )
 
     def _with_stored_moments(
         self, update: Callable[[Tree], Any], params: Tree, state: StochasticRoundingState
@@ -188,18 +205,6 @@ class _StochasticRounding(Rounding):
             if owner in narrow and leaf.shape == narrow[owner].shape and (owner or leaf.ndim):
                 found[path] = owner
         return found
-
-
-def _check_same_widths(old_state: Tree, new_state: Tree) -> None:
-    """Flax restores the saved dtypes, and the guard would keep them by rounding to the nearest."""
-    old = gradients(old_state)
-    for path, leaf in gradients(new_state).items():
-        if path in old and is_narrow(old[path]) != is_narrow(leaf):
-            raise ValueError(
-                f"The state holds '{name_of(path)}' in {old[path].dtype}, but this program keeps "
-                f"it in {leaf.dtype}. If state_dtype has changed since the state was saved, use "
-                "gradjax.adopt(fresh_state, saved_state)."
-            )
 
 
 def _mixed(x: Array) -> Array:
