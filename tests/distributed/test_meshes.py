@@ -242,6 +242,21 @@ def test_agc_of_split_gradients_against_shared_weights_with_no_mesh_in_scope():
     close(clipped, 0.01 * 3**0.5 * f64(grads) / np.linalg.norm(f64(grads), axis=1, keepdims=True))
 
 
+def test_clipping_each_example_when_another_explicit_axis_splits_the_leaves():
+    mesh = mesh_of(True, data=2, model=2)
+    # Only the second example's squares leave the range of float32.
+    grads = random_tree(0, (2, 4)) * np.float32([[1], [1e30]])
+    weights = place(jnp.ones(4), mesh, P("model"))
+
+    def clipped(grad):
+        clips = gradjax.clip_by_global_norm(0.02), gradjax.adaptive_grad_clip(0.01)
+        return [tx.update(grad, tx.init(weights), weights)[0] for tx in clips]
+
+    with jax.set_mesh(mesh):
+        results = jax.jit(jax.vmap(clipped))(place(grads, mesh, P("data", "model")))
+    close(results, [0.02 * f64(grads) / np.linalg.norm(f64(grads), axis=1, keepdims=True)] * 2)
+
+
 def test_a_loss_that_is_reduced_already_needs_a_weight_that_is_too():
     mesh = mesh_of(False, data=4)
 

@@ -72,7 +72,8 @@ def _norms_jvp(depths: Depths, roles: Roles, primals: Any, tangents: Any) -> tup
 def branching_root(plain: Array, rescaled_sums: Callable[[Array], Array]) -> Array:
     """Reads the leaves a second time only if some squares overflowed or underflowed."""
     scale = _scale_for(plain)
-    sums = types.cond(jnp.all(scale == 1), lambda: plain, lambda: rescaled_sums(scale))
+    has_left_range = _for_any_member(jnp.any(scale != 1))
+    sums = types.cond(has_left_range, lambda: rescaled_sums(scale), lambda: plain)
     return jnp.sqrt(sums) / scale
 
 
@@ -106,6 +107,9 @@ def branching_unit_norms(leaves: Sequence[Array], dimensions: Dimensions) -> lis
             for sums, leaf, scale in zip(plain, leaves, scales, strict=True)
         ]
 
+    if any(any(jax.typeof(leaf).sharding.spec) for leaf in leaves):
+        # For other leaves a `vmap` is faster without the branch, as both sums share one pass.
+        overflowed = _for_any_member(overflowed)
     return types.cond(overflowed, in_range, lambda: [root(sums) for sums in plain])
 
 
@@ -117,6 +121,19 @@ def one_pass_unit_norms(leaves: Sequence[Array], dimensions: Dimensions) -> list
     plain = _unit_sums(joined, dimensions)
     shrunk = _unit_sums(joined, dimensions, 1 / _step(dtype))
     return jnp.split(_in_range(plain, shrunk), len(leaves))
+
+
+@jax.custom_batching.custom_vmap
+def _for_any_member(flag: Array) -> Array:
+    """The flag, or under `vmap` whether it holds for any member.
+
+    With a flag for each member, `vmap` would always run both sides of the branch. It would also
+    fail on leaves that an Explicit axis splits.
+    """
+    return flag
+
+
+_for_any_member.def_vmap(lambda size, is_batched, flags: (_for_any_member(jnp.any(flags)), False))
 
 
 def _in_range(plain: Array, shrunk: Array) -> Array:
