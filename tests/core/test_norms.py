@@ -122,3 +122,13 @@ def test_leaf_norms():
 def test_bad_options(options, message):
     with pytest.raises(ValueError, match=message):
         gradjax.global_norm({"a": jnp.ones(2), "b": jnp.ones(2)}, **options)
+
+
+def test_under_vmap_one_member_in_the_far_range_leaves_the_others_right():
+    rows = random_tree(0, (2, 2, 4)) * np.float32([[[1], [1e30]], [[1e-30], [0]]])
+    norms = jax.jit(jax.vmap(jax.vmap(gradjax.global_norm)))
+    expected = np.linalg.norm(f64(rows), axis=-1)
+    np.testing.assert_allclose(norms(rows), expected, rtol=1e-6)
+    if jax.default_backend() == "cpu":
+        # The second sum stays in a branch, which vmap would turn into a selection.
+        assert " conditional(" in norms.lower(rows).compile().as_text()
