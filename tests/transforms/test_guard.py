@@ -114,7 +114,8 @@ def test_bad_input():
 def test_an_optimizer_that_takes_a_gradient_for_each_example():
     params = np.ones(3, np.float32)
     grads = np.arange(12, dtype=np.float32).reshape(4, 3)
-    tx = gradjax.skip_nonfinite(optax.contrib.dpsgd(1.0, 1e3, 0.0, 0))
+    mean = optax.contrib.differentially_private_aggregate(1e3, 0.0, key=jax.random.key(0))
+    tx = gradjax.skip_nonfinite(optax.chain(mean, optax.sgd(1.0)))
     update = jax.jit(lambda grads: tx.update(grads, tx.init(params), params)[0])
     close(update(grads), -grads.mean(0))
     close(update(np.nan * grads), np.zeros(3))
