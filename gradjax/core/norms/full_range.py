@@ -107,7 +107,7 @@ def branching_unit_norms(leaves: Sequence[Array], dimensions: Dimensions) -> lis
             for sums, leaf, scale in zip(plain, leaves, scales, strict=True)
         ]
 
-    if any(any(jax.typeof(leaf).sharding.spec) for leaf in leaves):
+    if any(map(types.is_visibly_split, leaves)):
         # For other leaves a `vmap` is faster without the branch, as both sums share one pass.
         overflowed = _for_any_member(overflowed)
     return types.cond(overflowed, in_range, lambda: [root(sums) for sums in plain])

@@ -120,9 +120,14 @@ def hides_layout(leaf: Array) -> bool:
     return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
 
 
+def is_visibly_split(leaf: Array) -> bool:
+    """Whether the leaf's type says that an Explicit axis splits it."""
+    return any(jax.typeof(leaf).sharding.spec)
+
+
 def is_whole(leaf: Array) -> bool:
     """Whether the leaf is known not to be split by the compiler."""
-    return not hides_layout(leaf) and not any(jax.typeof(leaf).sharding.spec)
+    return not hides_layout(leaf) and not is_visibly_split(leaf)
 
 
 def zeros_like(array: Array, dtype: Any = None) -> Array:

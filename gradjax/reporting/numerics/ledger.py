@@ -135,11 +135,11 @@ class Ledger:
             if operation.name == "bitcast_convert_type" and tested:
                 labels[result.bad()] = max(fault.label for fault in tested)
             self._label_fresh(event, labels)
-            for fault in routes:
+            for fault, route in routes.items():
                 if operation.name == "select_n" and fault.kind <= Kind.WRITTEN_NAN:
                     self._label_selected(event, labels, fault)
                 elif operation.name not in blame.HAND_ON and fault.kind <= Kind.SPENT_MASK:
-                    self._label_used_mask(event, labels, fault)
+                    self._label_used_mask(event, labels, fault, route)
             passed_on = {fault: route | Route.COMPUTED for fault, route in tested.items()}
             self._attach(result, labels, passed_on | routes, step)
         if operation.name == "select_n":
@@ -176,11 +176,10 @@ class Ledger:
             fields = {"cause": "overflow", "is_unsquarable": True, "needed": norm}
             self._label_new(event, labels, own, Kind.BORN, **fields)
 
-    def _label_used_mask(self, event: Event, labels: np.ndarray, mask: Fault) -> None:
+    def _label_used_mask(self, event: Event, labels: np.ndarray, mask: Fault, route: Route) -> None:
         """A written infinity is no fault, but what arithmetic makes of it may be one."""
         is_nan = (labels == mask.label) & np.isnan(event.result.real())
         is_infinite = (labels == mask.label) & ~is_nan
-        route = _merged([operand.faults for operand in event.operands])[mask]
         fields = {
             "argument": mask if mask.path else mask.argument,
             "uses_mask": True,

@@ -95,7 +95,7 @@ def _new_spread(plan: Plan, fresh: Part, saved: Part) -> dict[Path, Leaf]:
 
 def _has_other_fp8_state(plan: Plan) -> bool:
     """Whether the fp8 state has changed, to which pending values belong by their places."""
-    weights = {leaf.path for part in plan.fresh for leaf in part.weights}
+    weights = plan.fresh_weights().keys()
     started = weights - plan.sources.keys()
     has_new_layers = started != weights and any(FP8_COLLECTION in path for path in started)
     return has_new_layers or change_of_loss_scale(plan) is not None

@@ -58,6 +58,10 @@ class Plan:
             saved = [part for part in self.saved if run_of(part) == run]
             yield dataclasses.replace(self, fresh=fresh, saved=saved)
 
+    def fresh_weights(self) -> dict[Path, Any]:
+        """The model's arrays in the fresh state, by their paths."""
+        return {leaf.path: leaf.value for part in self.fresh for leaf in part.weights}
+
     def origins_of(self, parameter: Path) -> list[Path]:
         """The saved parameters from which a fresh one comes."""
         return self.origins.get(parameter, [parameter])

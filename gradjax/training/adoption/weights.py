@@ -59,11 +59,10 @@ def split_remainders(plan: Plan) -> None:
 def note_rounding(plan: Plan) -> None:
     """Names the weights that are cast to a 16-bit dtype, and have no remainder."""
     rounded = [
-        name_of(weight.path)
-        for part in plan.fresh
-        for weight in part.weights
-        if weight.path in plan.sources and is_narrow(weight.value)
-        if dtype_of(plan.values[weight.path]) != dtype_of(weight.value)
+        name_of(path)
+        for path, weight in plan.fresh_weights().items()
+        if path in plan.sources and is_narrow(weight)
+        if dtype_of(plan.values[path]) != dtype_of(weight)
     ]
     if rounded:
         plan.notes.append(
@@ -84,8 +83,7 @@ def start_copies(plan: Plan) -> None:
 
 def rescale_fp8_state(plan: Plan) -> None:
     """Moves the fp8 state of one run into its new loss scale."""
-    weights = {leaf.path for part in plan.fresh for leaf in part.weights}
-    carried = {path: plan.values[path] for path in weights & plan.sources.keys()}
+    carried = {path: plan.values[path] for path in plan.fresh_weights() if path in plan.sources}
     factor = change_of_loss_scale(plan)
     if factor is not None:
         plan.values |= in_new_loss_scale(carried, factor)
