@@ -3,7 +3,7 @@
 import importlib as _importlib
 from types import ModuleType as _ModuleType
 
-from gradjax import _released_paths, linen, nnx  # noqa: F401
+from gradjax import _released, linen, nnx  # noqa: F401
 from gradjax.core.gradient_stats import GradientStats
 from gradjax.core.loss_scale import (
     LossScale,
@@ -14,9 +14,16 @@ from gradjax.core.loss_scale import (
 )
 from gradjax.core.norms.tree_norms import global_norm, leaf_norms
 from gradjax.core.sharding.all_reduce import all_reduce
+from gradjax.pipeline.accumulate import accumulate
+from gradjax.pipeline.adaptive_batch import adaptive_batch
+from gradjax.pipeline.guard import skip_nonfinite
+from gradjax.pipeline.layers import track_layers
+from gradjax.pipeline.master_weights import master_weights
+from gradjax.pipeline.spikes import skip_spikes
+from gradjax.pipeline.stochastic_rounding import stochastic_rounding
 from gradjax.reporting.diagnosis import explain, raise_if_diverged
 from gradjax.reporting.metrics import metrics
-from gradjax.reporting.monitoring.monitor import monitor
+from gradjax.reporting.monitor import monitor
 from gradjax.reporting.numerics.check import check_numerics
 from gradjax.reporting.plots import plot_metrics
 from gradjax.reporting.table import gradient_table
@@ -28,22 +35,15 @@ from gradjax.training.reset import reset_guard
 from gradjax.training.term_norms import term_norms
 from gradjax.training.train_state import TrainState
 from gradjax.transforms.adaptive import adaptive_grad_clip
-from gradjax.transforms.batching.accumulate import accumulate
-from gradjax.transforms.batching.adaptive_batch import adaptive_batch
 from gradjax.transforms.clipping import clip_by_global_norm, clip_by_moe_norm, clip_by_value
 from gradjax.transforms.ema_norm import scale_by_ema_norm
-from gradjax.transforms.guard import skip_nonfinite
-from gradjax.transforms.layers.leaf_history import clip_by_leaf_history
-from gradjax.transforms.layers.tracking import track_layers
+from gradjax.transforms.leaf_history import clip_by_leaf_history
 from gradjax.transforms.noise.adam import adam_preconditioner, reset_adam
 from gradjax.transforms.noise.estimate import NoiseEstimate, noise_estimate
 from gradjax.transforms.noise.transforms import adascale, track_noise_scale
-from gradjax.transforms.rounding.master_weights import master_weights
-from gradjax.transforms.rounding.stochastic import stochastic_rounding
 from gradjax.transforms.spike_clips import clip_by_quantile, clip_by_zscore
-from gradjax.transforms.spike_skipping import skip_spikes
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "GradientStats",

@@ -11,6 +11,7 @@ PLACES = [
     "gradjax.core.sharding",
     "gradjax.core.norms",
     "gradjax.transforms",
+    "gradjax.pipeline",
     "gradjax.training",
     "gradjax.reporting",
 ]
@@ -33,7 +34,7 @@ def imported_by(source):
 
 def test_both_forms_of_import_are_seen():
     source = "import gradjax.training.step\ndef f():\n    from gradjax.core import norms"
-    assert [height(module) for module in imported_by(source)] == [4, 2]
+    assert [height(module) for module in imported_by(source)] == [5, 2]
 
 
 def test_imports_point_one_way():

@@ -10,9 +10,9 @@ from jax import Array
 
 from gradjax.core import checks
 from gradjax.core.numerics import as_count, counted, float32, multiply, widen
-from gradjax.core.registry import Flow, declare, saved_fields
+from gradjax.core.registry import declare
 from gradjax.core.states import read, walk
-from gradjax.core.trees import Path, Scalar, Tree, map_gradients
+from gradjax.core.trees import Scalar, Tree, map_gradients
 
 
 class LossScale(struct.PyTreeNode):
@@ -71,25 +71,7 @@ class LossScale(struct.PyTreeNode):
         )
 
 
-def _reset(loss_scale: LossScale, scale: Scalar | None) -> dict[str, Any]:
-    if scale is None:
-        return {"hit_minimum": False}
-    return dict.fromkeys(saved_fields(LossScale), 0) | {"scale": scale}
-
-
-def _settings(loss_scale: LossScale) -> list[Path]:
-    """All of a static scale comes from the program."""
-    return [(field,) for field in saved_fields(LossScale) if loss_scale.scale_factor == 1]
-
-
-declare(
-    LossScale,
-    "the loss scale",
-    flow=Flow.PASSES,
-    metrics=lambda loss_scale: {"loss_scale": loss_scale.scale},
-    reset=_reset,
-    settings=_settings,
-)
+declare(LossScale, "the loss scale", metrics=lambda loss_scale: {"loss_scale": loss_scale.scale})
 
 
 def dynamic_loss_scale(
@@ -249,11 +231,9 @@ def scale_in(state: Tree) -> Array | None:
     return found[0].state.scale if found else None
 
 
-def scale_growth(before: Tree, after: Tree) -> Scalar:
-    """The factor by which the loss scale has changed from one state to the other."""
-    old = scale_in(before)
-    new = scale_in(after)
-    return 1.0 if old is None or new is None else new / old
+def scale_growth(before: LossScale | None, after: LossScale | None) -> Scalar:
+    """The factor by which a call has changed the loss scale."""
+    return 1.0 if before is None or after is None else after.scale / before.scale
 
 
 def _start(scale: Scalar, **settings: Any) -> LossScale:

@@ -11,8 +11,8 @@ import optax
 from flax import nnx
 from jax.tree_util import all_leaves, keystr
 
-from gradjax.core.registry import Flow, Incident, Kind, Rank, kind_of, saved_fields
-from gradjax.core.trees import Path, Tree, shared_depth
+from gradjax.core.registry import Kind, kind_of, saved_fields
+from gradjax.core.trees import Path, Tree
 
 # The names under which optax, and the wrappers that follow its habits, keep an inner state.
 USUAL_INNER = ("inner_state", "inner_opt_state", "opt_state", "base_optimizer_state")
@@ -23,7 +23,7 @@ class Node:
     """The state of one transform.
 
     Attributes:
-        place: Its path in the whole tree.
+        path: Its position in the whole tree.
         source: The state as it stands there.
         fields: The children of `source`.
         outer: The nodes around it, outermost first.
@@ -31,7 +31,7 @@ class Node:
         inside: The nodes directly in it, a chain in its order.
     """
 
-    place: Path
+    path: Path
     kind: Kind
     source: Any
     fields: dict[str, Any]
@@ -41,37 +41,17 @@ class Node:
 
     @functools.cached_property
     def state(self) -> Any:
-        """The state as its declared class, with bare arrays in all but its inner and mirror fields.
-
-        A checkpoint has no static fields, so for a restored state they are `None`.
-        """
-        return _as_declared(self.source, self.view)
-
-    @property
-    def rank(self) -> Rank | None:
-        """Its rank, if it is a wrapper."""
-        return self.kind.order.rank if self.kind.order else None
+        """The state as its declared class. See `as_declared`."""
+        return as_declared(self.source, self.view)
 
     @property
     def is_masked(self) -> bool:
         """Whether it sees only some of the parameters, as in a partition."""
         return any(outer.is_a(optax.MaskedState) for outer in self.outer)
 
-    def may_be_apart_from(self, other: "Node") -> bool:
-        """Whether each has a mask that the other has not, so that they may share no parameter."""
-        ours, theirs = (
-            {own for own in (*node.outer, node) if own.is_a(optax.MaskedState)}
-            for node in (self, other)
-        )
-        return bool(ours - theirs and theirs - ours)
-
-    def incident(self) -> Incident | None:
-        """What it has to tell `explain`. Its arrays must be on the host."""
-        return self.kind.incident(self) if self.kind.incident else None
-
     def seen_as(self, view: Callable[[Any], Any]) -> "Node":
         """The same node, in whose states `view` is applied to each small array."""
-        return read(self.source, place=self.place, view=view)[0]
+        return read(self.source, path=self.path, view=view)[0]
 
     def is_a(self, cls: Any) -> bool:
         """Whether the state is of that class, or was restored from one with its fields."""
@@ -82,7 +62,7 @@ class Node:
 def read(
     tree: Tree,
     *,
-    place: Path = (),
+    path: Path = (),
     everywhere: bool = True,
     foreign_fields: Collection[frozenset[str]] = (),
     view: Callable[[Any], Any] = lambda array: array,
@@ -91,25 +71,25 @@ def read(
 
     Args:
         tree: Any tree.
-        place: Its own path, if it is a part of a larger one.
+        path: Its own position, if it is a part of a larger one.
         everywhere: Whether to search the fields that no declaration covers, such as those that a
             subclass adds to a train state. What is found there stands beside their owner.
         foreign_fields: The fields of foreign states that plain dicts may stand for.
         view: As in `Node`.
     """
 
-    def visit(source: Tree, place: Path, outer: tuple[Node, ...]) -> Iterator[Node]:
+    def visit(source: Tree, path: Path, outer: tuple[Node, ...]) -> Iterator[Node]:
         fields = fields_of(source) or {}
         if is_chain(source, fields):
             for name in sorted(fields, key=int):
                 before = str(int(name) - 1)
                 if int(name) and before not in fields:
                     # An `nnx.State` leaves out a member that has no arrays.
-                    yield from visit(None, (*place, before), outer)
-                yield from visit(fields[name], (*place, name), outer)
+                    yield from visit(None, (*path, before), outer)
+                yield from visit(fields[name], (*path, name), outer)
             return
-        kind = _declared(source, fields) or _foreign(source, fields, foreign_fields)
-        node = Node(place, kind, source, fields, outer, view)
+        kind = declared_kind(source) or _foreign(source, fields, foreign_fields)
+        node = Node(path, kind, source, fields, outer, view)
         declared = saved_fields(kind.cls) if kind.cls else ()
         beside: list[Node] = []
         # A restored dict is sorted, so the order is taken from the class.
@@ -117,14 +97,14 @@ def read(
             child = fields[name]
             if name in kind.inner_by_name:
                 for label, member in (fields_of(child) or {}).items():
-                    node.inside += visit(member, (*place, name, label), (*outer, node))
+                    node.inside += visit(member, (*path, name, label), (*outer, node))
             elif name in kind.inner or (name in kind.parts and fields_of(child)):
-                node.inside += visit(child, (*place, name), (*outer, node))
+                node.inside += visit(child, (*path, name), (*outer, node))
             elif everywhere and name not in declared and fields_of(child):
-                beside += visit(child, (*place, name), outer)
+                beside += visit(child, (*path, name), outer)
         yield from (node, *beside)
 
-    return list(visit(tree, place, ()))
+    return list(visit(tree, path, ()))
 
 
 def walk(nodes: Iterable[Node]) -> Iterator[Node]:
@@ -144,32 +124,10 @@ def receivers(nodes: Iterable[Node]) -> Iterator[Node]:
     """Of the members of a chain and all inside them, those that get its input unchanged."""
     for node in nodes:
         yield node
-        if node.kind.flow is Flow.WRAPS:
+        if node.kind.keeps_gradients:
             yield from receivers(node.inside)
-        if node.kind.flow is not Flow.PASSES:
+        if node.kind.inner or not node.kind.keeps_gradients:
             return
-
-
-def followers(node: Node) -> Iterator[Node]:
-    """The members of chains that get the updates of this node, or of one around it."""
-    for own in (*node.outer[1:], node) if node.outer else ():
-        parent = own.outer[-1]
-        for other in parent.inside[parent.inside.index(own) + 1 :]:
-            depth = shared_depth(own.place, other.place)
-            is_label = (
-                depth == len(parent.place) + 1 and own.place[depth - 1] in parent.kind.inner_by_name
-            )
-            is_named = depth == len(parent.place) and _is_named_chain(parent.source)
-            # What stands beside a foreign state lies in one of its fields, and follows nothing.
-            is_numbered = depth < len(own.place) and own.place[depth].isdecimal()
-            if is_named or (is_numbered and not is_label):
-                yield other
-
-
-def input_norm(nodes: Iterable[Node]) -> Any:
-    """The Euclidean norm of a chain's input, if any transform in it has measured that."""
-    found = (node.kind.metrics(node.state) for node in receivers(nodes) if node.kind.plain_norm)
-    return next((values["grad_norm"] for values in found if "grad_norm" in values), None)
 
 
 def find(tree: Tree, cls: Any) -> list[Any]:
@@ -191,18 +149,13 @@ def is_chain(tree: Tree, fields: Mapping[str, Any]) -> bool:
     return type(tree) in (tuple, list) or (bool(fields) and all(map(str.isdecimal, fields)))
 
 
-def _is_named_chain(tree: Tree) -> bool:
-    """Whether the node is a live `optax.named_chain`. A restored one has lost its order."""
-    return type(tree) is OrderedDict
-
-
-def arrays_in(tree: Tree, place: Path = ()) -> Iterator[tuple[Path, Any]]:
+def arrays_in(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Every leaf with its path, which is the same in each form of a state."""
     fields = fields_of(tree)
     if fields is None:
-        yield place, jax.tree.leaves(tree)[0]
+        yield path, jax.tree.leaves(tree)[0]
     for name, child in (fields or {}).items():
-        yield from arrays_in(child, (*place, name))
+        yield from arrays_in(child, (*path, name))
 
 
 def with_arrays(tree: Tree, arrays: Mapping[Path, Any]) -> Tree:
@@ -226,8 +179,9 @@ def map_nodes(function: Callable[..., Any], state: Tree, cls: Any, *others: Tree
     )
 
 
-def _declared(source: Tree, fields: dict[str, Any]) -> Kind | None:
-    """The declaration of the node. A dict must also hold the parts that this promises."""
+def declared_kind(source: Tree) -> Kind | None:
+    """The declaration of the node, if any. A dict must also hold the parts that this promises."""
+    fields = fields_of(source) or {}
     kind = kind_of(source, fields)
     if kind is None or kind.marks or not isinstance(source, Mapping):
         return kind
@@ -246,20 +200,24 @@ def _foreign(source: Tree, fields: dict[str, Any], known: Collection[frozenset[s
         and None not in map(fields_of, fields.values())
     ):
         inner = tuple(fields)
-    age = "count" if "count" in fields else None
-    flow = Flow.WRAPS if _is_named_chain(source) else Flow.CHANGES
-    title = ", ".join(sorted(fields))
-    return Kind(None, title, inner=inner, flow=flow, moments=tuple(fields), age=age)
+    # A restored `optax.named_chain` has lost its order, and is a plain dict.
+    is_named_chain = type(source) is OrderedDict
+    return Kind(None, ", ".join(sorted(fields)), inner=inner, keeps_gradients=is_named_chain)
 
 
-def _as_declared(tree: Tree, view: Callable[[Any], Any]) -> Any:
+def as_declared(tree: Tree, view: Callable[[Any], Any]) -> Any:
+    """The state as its declared class, with `view` applied to its bare arrays.
+
+    Inner states and parameter-shaped fields stay as they are. A checkpoint has no static fields,
+    so for a restored state those are `None`.
+    """
     fields = fields_of(tree)
     if fields is None:
         return view(jax.tree.leaves(tree)[0])
     kind = kind_of(tree, fields)
     if kind is None:
         if isinstance(tree, Mapping):
-            return {name: _as_declared(child, view) for name, child in fields.items()}
+            return {name: as_declared(child, view) for name, child in fields.items()}
         return jax.tree.map(view, unbox(tree))
 
     def value_of(name: str) -> Any:
@@ -268,8 +226,8 @@ def _as_declared(tree: Tree, view: Callable[[Any], Any]) -> Any:
         if name in kind.dicts and fields_of(fields[name]) is None:
             # A dict whose only label is "value" looks like one of Flax's boxes.
             return jax.tree.map(view, fields[name])
-        is_large = name in kind.inner + kind.inner_by_name + kind.mirrors
-        return fields[name] if is_large else _as_declared(fields[name], view)
+        is_large = name in kind.inner + kind.inner_by_name + kind.param_shaped
+        return fields[name] if is_large else as_declared(fields[name], view)
 
     names = getattr(kind.cls, "_fields", None) or kind.cls.__dataclass_fields__
     return kind.cls(**{name: value_of(name) for name in names})

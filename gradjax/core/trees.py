@@ -44,6 +44,11 @@ def is_key(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
+def has_16_bits(leaf: Any) -> bool:
+    """Whether the leaf is an array of bfloat16 or float16."""
+    return getattr(leaf, "dtype", None) in (jnp.bfloat16, jnp.float16)
+
+
 def is_none(node: Any) -> bool:
     """An `is_leaf` under which a missing gradient keeps its place."""
     return node is None
@@ -57,6 +62,11 @@ def is_fp8_variable(node: Any) -> bool:
 def shared_depth(first: Path, second: Path) -> int:
     """The number of names with which both paths start."""
     return len(list(itertools.takewhile(bool, map(operator.eq, first, second))))
+
+
+def endings(path: Path) -> list[Path]:
+    """The path and all that it ends with. A model may lie anywhere in the tree that holds it."""
+    return [path[start:] for start in range(len(path) + 1)]
 
 
 def name_of(path: Path) -> str:

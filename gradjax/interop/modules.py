@@ -7,9 +7,9 @@ import optax
 import torch
 from jax import Array
 
+from gradjax.core.optax_states import with_extra_args
 from gradjax.core.trees import Tree
 from gradjax.interop.tensors import from_torch, to_torch
-from gradjax.transforms.wrapping.wrapper import with_extra_args
 
 
 def params_of(module: torch.nn.Module) -> dict[str, Array]:

@@ -10,11 +10,10 @@ from flax import nnx
 from jax import Array
 
 from gradjax.core import fp8
-from gradjax.core.decision import decision_of
 from gradjax.core.gradient_stats import GradientStats, has_no_weight
 from gradjax.core.loss_scale import scale_growth
 from gradjax.core.numerics import counted
-from gradjax.core.states import find, map_nodes
+from gradjax.core.states import map_nodes
 from gradjax.core.trees import (
     Tree,
     name_of,
@@ -23,10 +22,10 @@ from gradjax.core.trees import (
 )
 from gradjax.nnx.gradients import is_fp8
 from gradjax.nnx.layer import NormalizerStat
-from gradjax.transforms.spike_state import SPIKE_STATES
-from gradjax.transforms.wrapping.branching import select
-from gradjax.transforms.wrapping.call import Call, Output
-from gradjax.transforms.wrapping.wrapper import run_transform
+from gradjax.pipeline.branching import select
+from gradjax.pipeline.call import Call
+from gradjax.pipeline.pipeline import Pipeline, Stages, pack, unpack
+from gradjax.transforms.arrangement import check_optimizer
 
 
 def apply_gradients(
@@ -46,7 +45,7 @@ def apply_gradients(
 
     Args:
         model: The one that `value_and_grad` was given. It changes in place.
-        optimizer: With `skip_nonfinite` as its outermost wrapper. It changes in place.
+        optimizer: With `skip_nonfinite` among its wrappers. It changes in place.
         grads: Unscaled, as `value_and_grad` returns them.
         stats: From `value_and_grad`. It holds the earlier statistics, and reaches `tx` as an extra
             argument.
@@ -64,21 +63,23 @@ def apply_gradients(
         extra_args = {"stats": stats.replace(earlier_statistics=None, fp8_state=None), **extra_args}
         new_fp8_state |= fp8.state_leaves(stats.fp8_state)
     grads = nnx.as_pure(state_of(grads, trained))
-    call = Call(grads, params, extra_args, Output.new_params(params), fp8_state=new_fp8_state)
-    params, new_opt_state = run_transform(optimizer.tx, call, opt_state)
+    before = unpack(opt_state)
+    # An optimizer that is no pipeline has not been checked at `init`, and may hide one.
+    check_optimizer(before.optimizer)
+    call = Call(grads, params, extra_args, new_fp8_state)
+    params, after = Pipeline.of(optimizer.tx).step(call, before, apply=True)
 
-    decision = decision_of(new_opt_state, opt_state)
     # A call of weight 0 only flushes a batch, and its `stats` may be all zeros.
     has_data = ~has_no_weight(stats)
-    statistics = _statistics_after(decision.dropped & has_data, state_of(model), stats, opt_state)
+    statistics = _statistics_after(after.dropped & has_data, state_of(model), stats, after)
     nnx.update(model, params, *statistics)
     fp8_variables = state_of(model, is_fp8)
     current = fp8.state_leaves(fp8_variables)
-    assigned = select(~decision.dropped & has_data, fp8.assigned(current, new_fp8_state), current)
-    assigned = fp8.in_new_loss_scale(assigned, scale_growth(opt_state, new_opt_state))
+    assigned = select(~after.dropped & has_data, fp8.assigned(current, new_fp8_state), current)
+    assigned = fp8.in_new_loss_scale(assigned, scale_growth(before.loss_scale, after.loss_scale))
     nnx.update(model, with_leaves(fp8_variables, assigned))
-    nnx.update(optimizer.opt_state, state_of(new_opt_state))
-    optimizer.step[...] = counted(optimizer.step[...], ~decision.overflowed)
+    nnx.update(optimizer.opt_state, state_of(pack(after)))
+    optimizer.step[...] = counted(optimizer.step[...], ~after.overflowed)
 
 
 def _without(fp8_variables: nnx.State, opt_state: Tree) -> Tree:
@@ -92,14 +93,14 @@ def _without(fp8_variables: nnx.State, opt_state: Tree) -> Tree:
 
 
 def _statistics_after(
-    dropped: Array, variables: nnx.State, stats: GradientStats | None, opt_state: Tree
+    dropped: Array, variables: nnx.State, stats: GradientStats | None, stages: Stages
 ) -> list[nnx.State]:
     """The model's statistics as they are now, or as `stats` remembers them if `dropped`."""
     if stats is None or stats.earlier_statistics is None:
         has_statistics = jax.tree.leaves(
             nnx.filter_state(variables, (nnx.BatchStat, NormalizerStat))
         )
-        if has_statistics and find(opt_state, SPIKE_STATES):
+        if has_statistics and stages.spikes:
             warnings.warn(
                 "A spike that skip_spikes drops will stay in the model's batch statistics. Pass "
                 "stats= from gradjax.nnx.value_and_grad to apply_gradients.",

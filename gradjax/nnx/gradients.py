@@ -26,11 +26,11 @@ from gradjax.core.trees import (
     with_leaves,
 )
 from gradjax.nnx.layer import NormalizerStat
+from gradjax.pipeline.branching import select
+from gradjax.pipeline.call import agreed_finite, agreed_norm
+from gradjax.pipeline.pipeline import Pipeline
 from gradjax.training import outputs
 from gradjax.training.gradients import value_and_grad as pure_value_and_grad
-from gradjax.transforms.wrapping.agreement import agreed_finite, agreed_norm
-from gradjax.transforms.wrapping.branching import select
-from gradjax.transforms.wrapping.wrapper import wrapper_in
 
 
 def value_and_grad(
@@ -53,7 +53,7 @@ def value_and_grad(
     other dropped step. Random streams always advance, and differ for each microbatch and replica.
     Writes to a `Param` are dropped, and a module among `args` is read-only: to let a second model
     change, pass both as `model`, in a tuple, and choose between them with `wrt`. The default of
-    `sharded_over` is that of the optimizer's outermost wrapper.
+    `sharded_over` is that of the optimizer's wrappers.
 
     Args:
         loss_fn: Returns the mean loss of the examples that it is given.
@@ -132,9 +132,9 @@ def value_and_grad(
         # Copies, because the model's own variables are about to change.
         earlier = jax.tree.map(lambda x: x, (statistics, averages, old_fp8_state))
         # `optimizer.update` cannot go back to them, so an overflow is kept out of the model here.
-        peers = layout.peers(grads)
-        norm = agreed_norm(measure(gradients(grads), layout.axes(grads)), peers)
-        finite = jnp.isfinite(norm) & agreed_finite(fp8.state_leaves(grads), peers)
+        axes = layout.model_axes(grads)
+        norm = agreed_norm(measure(gradients(grads), layout.axes(grads)), axes)
+        finite = jnp.isfinite(norm) & agreed_finite(fp8.state_leaves(grads), axes)
         new = select(finite, (new_statistics, stats.normalizers, new_fp8_state), earlier)
         nnx.update(model, new_counts, *new)
         stats = stats.replace(
@@ -151,12 +151,12 @@ def is_fp8(path: Any, variable: Any) -> bool:
 
 
 def _layout_of(state: Tree, params: Tree) -> Layout:
-    """The layout of the optimizer's outermost wrapper, unless `params` have been gathered.
+    """The layout of the optimizer's wrappers, unless `params` have been gathered.
 
     A parameter counts as gathered if its moments in the optimizer all have another shape.
     """
-    wrapper = wrapper_in(state.tx) if isinstance(state, nnx.Optimizer) else None
-    if wrapper is None or not wrapper.layout.is_given or not wrapper.layout.is_mapped_here:
+    layout = Pipeline.of(state.tx).layout if isinstance(state, nnx.Optimizer) else Layout.of(None)
+    if not layout.is_given or not layout.is_mapped_here:
         return Layout.of(None)
     shapes = defaultdict(set)
     for path, leaf in gradients(state.opt_state).items():
@@ -166,7 +166,7 @@ def _layout_of(state: Tree, params: Tree) -> Layout:
         path in shapes and leaf.shape not in shapes[path]
         for path, leaf in gradients(params).items()
     )
-    return Layout.of(None) if are_gathered else wrapper.layout
+    return Layout.of(None) if are_gathered else layout
 
 
 def _salted(variables: Tree, rng: Array) -> Tree:

@@ -13,7 +13,7 @@ from gradjax.training.normalizer import (
     init_normalizer,
     normalize_gradient,
 )
-from gradjax.transforms.ema_rule import check_options
+from gradjax.transforms.ema_norm import check_options
 
 
 class NormalizerStat(nnx.Variable):

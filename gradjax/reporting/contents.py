@@ -12,8 +12,8 @@ import jax
 import numpy as np
 import optax
 
-from gradjax.core.optax_states import TRAIN_STATE
-from gradjax.core.registry import Rank, is_from_optax
+from gradjax.core.optax_states import MOMENTS, TRAIN_STATE, moments_in
+from gradjax.core.registry import is_from_optax
 from gradjax.core.sharding import types
 from gradjax.core.states import Node, arrays_in, walk
 from gradjax.core.trees import (
@@ -21,11 +21,13 @@ from gradjax.core.trees import (
     Path,
     Tree,
     decode_names,
+    endings,
     is_inexact,
     name_of,
     some_of,
 )
-from gradjax.transforms.rounding.unprotected import ADVICE, endings, moments_in, unprotected
+from gradjax.pipeline.pipeline import Stages, pipelines_in
+from gradjax.pipeline.rounding import ADVICE, unprotected
 
 _FP8_NAME = re.compile(r"(input|kernel|output_grad)_(scale|amax_history)$")
 # Until then, a weight that starts at zero can keep the gradient from the layers before it.
@@ -67,9 +69,9 @@ class Held:
 
 
 def held_in(tree: Tree, nodes: list[Node]) -> list[Held]:
-    """The arrays that should be finite. Thresholds and the figures of the last step need not be."""
-    declared = {node.place: node for node in walk(nodes) if node.kind.cls}
-    guards = [node.state.guard for node in declared.values() if node.rank is Rank.GUARD]
+    """The arrays that should be finite. Thresholds and the metrics of the last step need not be."""
+    declared = {node.path: node for node in walk(nodes) if node.kind.cls}
+    guards = [state.guard for state in pipelines_in(nodes) if state.guard]
     names = {name for guard in guards for name in decode_names(types.on_host(guard.leaf_names))}
     names |= {name_of(path) for _, path, _ in moments_in(nodes)}
 
@@ -81,20 +83,20 @@ def held_in(tree: Tree, nodes: list[Node]) -> list[Held]:
     def role_of(path: Path, array: Any) -> Role | None:
         starts = (path[:length] for length in reversed(range(len(path))))
         owners = (declared[start] for start in starts if start in declared)
-        owner = next((own for own in owners if path[len(own.place)] not in own.kind.parts), None)
+        owner = next((own for own in owners if path[len(own.path)] not in own.kind.parts), None)
         if owner is None:
             # This is a model beside its optimizer, which knows the names of the parameters.
             if "params" in path or any(name_of(end) in names for end in endings(path)):
                 return Role.PARAMETER
             return Role.STATISTIC if np.ndim(array) else None
-        field = path[len(owner.place)]
+        field = path[len(owner.path)]
         is_scalar = np.ndim(array) == scalar_rank(owner)
         if owner.kind.title == TRAIN_STATE.title and field != "opt_state":
             if field == "params" and FP8_COLLECTION not in path:
                 return Role.PARAMETER
             return None if is_scalar else Role.STATISTIC
         is_optimizers = field in owner.kind.inner or is_from_optax(owner.kind.cls)
-        is_moment = not is_scalar or field in owner.kind.moments
+        is_moment = not is_scalar or field in MOMENTS
         return Role.MOMENT if is_optimizers and is_moment else None
 
     roles = [(path, role_of(path, x), x) for path, x in arrays_in(tree) if is_inexact(x)]
@@ -118,11 +120,11 @@ class Contents:
 
     def not_finite(self) -> list[str]:
         """A paragraph for each role that has such arrays. The first is the cause of the others."""
-        parameters = self._spoiled(Role.PARAMETER, Content.MINUS_INFINITY)
-        moments = self._spoiled(Role.MOMENT, Content.MINUS_INFINITY)
+        parameters = self._nonfinite(Role.PARAMETER, Content.MINUS_INFINITY)
+        moments = self._nonfinite(Role.MOMENT, Content.MINUS_INFINITY)
         # A model may keep a mask of minus infinity.
-        statistics = self._spoiled(Role.STATISTIC, Content.NAN_OR_INFINITY)
-        if any(node.kind.incident and node.kind.decision for node in walk(self.nodes)):
+        statistics = self._nonfinite(Role.STATISTIC, Content.NAN_OR_INFINITY)
+        if any(state.guard or state.accumulator or state.spikes for state in self._pipelines):
             cause = (
                 "Only finite gradients are applied, so the optimizer made these values, unless "
                 "they were loaded so. Look at its learning rate, at each schedule's value at count "
@@ -150,20 +152,20 @@ class Contents:
             )
         return texts
 
-    def has_spoiled_weights(self) -> bool:
+    def has_nonfinite_weights(self) -> bool:
         """Whether parameters or moments are not finite."""
         return any(
-            self._spoiled(role, Content.MINUS_INFINITY) for role in (Role.PARAMETER, Role.MOMENT)
+            self._nonfinite(role, Content.MINUS_INFINITY) for role in (Role.PARAMETER, Role.MOMENT)
         )
 
     def standing_still(self) -> list[str]:
         """Paragraphs on the weights that do not move, although nothing is dropped."""
         texts = []
         parameters = {own.path: own.array for own in self.held if own.role is Role.PARAMETER}
-        narrow = unprotected(self.nodes, parameters) if self.nodes else []
-        if narrow:
-            names = some_of(name_of(path[len(self.home) :]) for path in narrow)
-            dtype = parameters[narrow[0]].dtype
+        rounded = unprotected(self._pipelines[0], parameters) if self._pipelines else []
+        if rounded:
+            names = some_of(name_of(path[len(self.home) :]) for path in rounded)
+            dtype = parameters[rounded[0]].dtype
             texts.append(f"These {dtype} parameters round their updates away: {names}.\n{ADVICE}")
         if groups := self._without_gradient():
             texts.append(
@@ -173,7 +175,11 @@ class Contents:
             )
         return texts
 
-    def _spoiled(self, role: Role, least: Content) -> str:
+    @functools.cached_property
+    def _pipelines(self) -> list[Stages]:
+        return list(pipelines_in(self.nodes))
+
+    def _nonfinite(self, role: Role, least: Content) -> str:
         held = [own for own in self.held if own.role is role and self._content(own) >= least]
         return some_of(name_of(own.path[len(self.home) :]) for own in held)
 
@@ -195,13 +201,23 @@ class Contents:
         groups = [group for group, flags in is_zero.items() if all(flags)]
         has_partition = any(node.is_a(optax.PartitionState) for node in walk(self.nodes))
         idle = []
-        for node in walk(self.nodes):
-            for group in node.kind.idle_groups(node.state) if node.kind.idle_groups else ():
+        for state in self._pipelines:
+            for group in _idle_groups(state):
                 # In a partition, a group without moments is frozen on purpose.
                 is_trained = not has_partition or _is_in_one_of(group, is_zero)
                 if is_trained and not _is_in_one_of(group, groups):
                     idle.append(group)
         return list(dict.fromkeys(groups + idle))
+
+
+def _idle_groups(state: Stages) -> list[str]:
+    """The groups of `track_layers` that have never had a gradient."""
+    if not state.layers or not state.layers.has_groups:
+        return []
+    counts = state.layers.layers.layer_usual_counts
+    if counts.max() < _FEWEST_STEPS:
+        return []
+    return [name for name, n in zip(state.layers.layers.group_names, counts, strict=True) if not n]
 
 
 def _is_in_one_of(group: str, modules: Iterable[str]) -> bool:

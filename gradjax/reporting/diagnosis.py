@@ -7,22 +7,27 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import optax
 
 from gradjax.core import checks
 from gradjax.core.loss_scale import LossScale
-from gradjax.core.registry import Rank
 from gradjax.core.sharding.types import on_host
 from gradjax.core.states import Node, outermost, read, walk
 from gradjax.core.trees import Path, Tree, name_of, shared_depth
+from gradjax.pipeline.guard import LOSS_FINITE, GuardState
+from gradjax.pipeline.pipeline import pipelines_in
 from gradjax.reporting import trends
 from gradjax.reporting.contents import Contents, Held, Role, held_in
 from gradjax.reporting.history import History
-from gradjax.transforms.guard_state import LOSS_FINITE, GuardState
-from gradjax.transforms.wrapping.order import harmful_order
+from gradjax.reporting.incidents import incidents_of
 
 _USE_METRICS = "Call it outside jit, or return metrics(state)['diverged']."
 _ALL_APPLIED = "No step has been dropped."
 _MOST_MEMBERS = 3
+_INSIDE_MULTI_STEPS = (
+    "The guard stands inside optax.MultiSteps, whose batch stays NaN for good after one overflow. "
+    "Put the guard around it, or use gradjax.accumulate in its place."
+)
 
 
 class _Verdict(NamedTuple):
@@ -55,7 +60,7 @@ def explain(state: Tree, *, history: Any = None) -> str:
     """
     checks.on_host("explain", state, _USE_METRICS)
     nodes = read(state)
-    runs = list(outermost(nodes, lambda node: node.kind.incident or _can_mark(node)))
+    runs = list(outermost(nodes, _is_run))
     held = held_in(state, nodes)
     if len(runs) == 1:
         return _of_run(runs[0], (), held, history, has_model=_has_model(held)).text
@@ -111,33 +116,38 @@ def raise_if_diverged(state: Tree) -> None:
         raise FloatingPointError(explain(state))
 
 
-def explain_counters(counters: Tree, spoiled: dict[Path, np.ndarray]) -> str:
+def explain_counters(counters: Tree, nonfinite: dict[Path, np.ndarray]) -> str:
     """`explain` for a guard's state whose large arrays have stayed on the devices.
 
-    `spoiled` tells for each parameter whether it is not finite, with one flag for each member.
+    `nonfinite` tells for each parameter whether it is not finite, with one flag for each member.
     """
     held = [
-        Held(path, Role.PARAMETER, np.where(flags, np.nan, 1)) for path, flags in spoiled.items()
+        Held(path, Role.PARAMETER, np.where(flags, np.nan, 1)) for path, flags in nonfinite.items()
     ]
-    has_spoiled = any(flags.any() for flags in spoiled.values())
-    return _of_run(read(counters)[0], (), held, None, has_model=has_spoiled).text
+    has_nonfinite = any(flags.any() for flags in nonfinite.values())
+    return _of_run(read(counters)[0], (), held, None, has_model=has_nonfinite).text
+
+
+def _is_run(node: Node) -> bool:
+    """Whether the node is the state of something that can drop steps."""
+    return node.kind.stage not in (None, "rounding") or node.is_a(LossScale)
 
 
 def _can_mark(node: Node) -> bool:
-    return node.rank is Rank.GUARD or node.is_a(LossScale)
+    return node.kind.stage == "guard" or node.is_a(LossScale)
 
 
 def _marks(node: Node) -> np.ndarray:
     """Whether each member has diverged. Its shape is that of any `vmap` or `pmap` around it."""
     if _can_mark(node):
-        return on_host(node.state.guard.diverged if node.rank else node.state.hit_minimum)
+        return on_host(node.state.guard.diverged if node.kind.stage else node.state.hit_minimum)
     return np.zeros_like(on_host(min(jax.tree.leaves(node.source), key=np.ndim)), bool)
 
 
 def _home_of(run: Node, runs: list[Node]) -> Path:
     """The largest part of the tree that holds this run and no other, and so may hold its model."""
-    shared = max(shared_depth(run.place, other.place) for other in runs if other is not run)
-    return run.place[: shared + 1]
+    shared = max(shared_depth(run.path, other.path) for other in runs if other is not run)
+    return run.path[: shared + 1]
 
 
 def _lies_in(held: Held, home: Path) -> bool:
@@ -152,15 +162,15 @@ def _of_run(run: Node, home: Path, held: list[Held], history: Any, has_model: bo
     """The verdict on all members of a run. Those that agree, as replicas do, are told as one."""
     members = _marks(run).shape
     series = None if history is None else History.of(history, members)
-    misplaced = dict.fromkeys(filter(None, map(harmful_order, walk([run]))))
+    is_misplaced = _can_mark(run) and any(x.is_a(optax.MultiStepsState) for x in run.outer)
     alike = defaultdict(list)
     for member in np.ndindex(members):
         seen = run.seen_as(functools.partial(_part_of, member))
         contents = Contents(held, [seen], home, members, member)
         own_series = series and dataclasses.replace(series, member=member)
         verdict = _of_member(seen, contents, own_series, has_model)
-        if verdict.gravity:
-            verdict = verdict._replace(text="\n".join([*misplaced, verdict.text]))
+        if verdict.gravity and is_misplaced:
+            verdict = verdict._replace(text=f"{_INSIDE_MULTI_STEPS}\n{verdict.text}")
         alike[verdict].append(member)
     troubled = sorted((own for own in alike if own.gravity), key=lambda own: -own.gravity)
     if len(alike) == 1 or not troubled:
@@ -184,21 +194,21 @@ def _named(members: list[tuple[int, ...]]) -> str:
 
 
 def _of_member(run: Node, contents: Contents, history: History | None, has_model: bool) -> _Verdict:
-    guard = next((node.state.guard for node in walk([run]) if node.rank is Rank.GUARD), None)
+    pipelines = list(pipelines_in([run]))
+    guard = next((state.guard for state in pipelines if state.guard), None)
     loss_scale = next((node.state for node in walk([run]) if node.is_a(LossScale)), None)
     if history is not None and guard is not None:
         history = dataclasses.replace(history, calls=int(guard.attempted_steps))
     has_diverged = any(_marks(node) for node in walk([run]) if _can_mark(node))
-    spoiled = contents.not_finite()
+    nonfinite = contents.not_finite()
     slow = [] if history is None else trends.slow_trouble(history)
-    incidents = sorted(
-        filter(None, (node.incident() for node in walk([run]))), key=lambda x: -x.step
-    )
+    incidents = [incident for state in pipelines for incident in incidents_of(state)]
+    incidents.sort(key=lambda incident: -incident.step)
 
     lines = [f"Training diverged: {_cause(guard, loss_scale)}."] if has_diverged else []
-    lines += spoiled + slow + ([] if history is None else trends.lost_losses(history))
+    lines += nonfinite + slow + ([] if history is None else trends.lost_losses(history))
     # Where a deeper cause is known, the advice on a single step would point away from it.
-    is_symptom = slow or contents.has_spoiled_weights()
+    is_symptom = slow or contents.has_nonfinite_weights()
     lines += [own.text.splitlines()[0] if is_symptom else own.text for own in incidents]
     has_bad_forward_pass = (
         guard and guard.skipped_steps and guard.last_overflow.overflow_loss != LOSS_FINITE
@@ -210,12 +220,12 @@ def _of_member(run: Node, contents: Contents, history: History | None, has_model
         )
     lines += contents.standing_still() + _on_the_scale(guard, loss_scale)
     is_healthy = lines == [own.text for own in incidents if own.is_routine]
-    if has_diverged and not contents.has_spoiled_weights():
+    if has_diverged and not contents.has_nonfinite_weights():
         lines.append("Once the cause is removed, gradjax.reset_guard(state) clears the mark.")
     lines = lines or [_ALL_APPLIED]
     if history is not None and not trends.loss_keys(history):
         lines.append("The history has no key 'loss', so a slow rise of the loss would go unseen.")
-    return _Verdict(2 if has_diverged or spoiled else int(not is_healthy), "\n".join(lines))
+    return _Verdict(2 if has_diverged or nonfinite else int(not is_healthy), "\n".join(lines))
 
 
 def _on_the_scale(guard: GuardState | None, loss_scale: LossScale | None) -> list[str]:

@@ -111,16 +111,13 @@ class History:
 
     @property
     def overflows(self) -> np.ndarray:
-        """The steps that a guard skipped. Without a guard, `skipped` is that of `skip_spikes`."""
-        has_no_guard = "skip_threshold" in self and "diverged" not in self
-        return self._any([] if has_no_guard else ["skipped"])
+        """The steps that a guard skipped."""
+        return self._any(["skipped"])
 
     @property
     def spikes(self) -> np.ndarray:
         """The steps that were dropped for any other reason."""
-        # An inner `skipped` stays true while calls are kept, so `dropped` is used if it is there.
-        flag = "dropped" if "dropped" in self else "skipped"
-        keys = [key for key in self.columns if key.rpartition("/")[2] == flag]
+        keys = [key for key in self.columns if key.rpartition("/")[2] == "dropped"]
         return self._any(keys) & ~self.overflows
 
     def _any(self, keys: list[str]) -> np.ndarray:
@@ -128,10 +125,9 @@ class History:
         return np.any([np.zeros(len(self.rows), bool), *flags], axis=0)
 
     def _is_repeat(self, key: str) -> bool:
-        """Whether a key with a path in front holds the same figures as a plainer one."""
-        plainer = [key.partition("/")[2], f"batch_{key.rpartition('/')[2]}"]
-        twins = [self[other] for other in plainer if "/" in key and other in self]
-        return any(np.array_equal(self[key], twin, equal_nan=True) for twin in twins)
+        """Whether the key repeats a plainer one, as those of the first in a dict of states do."""
+        plain = key.partition("/")[2]
+        return plain in self and np.array_equal(self[key], self[plain], equal_nan=True)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -75,7 +75,8 @@ def plot_metrics(
 
     for axes, (title, lines) in zip(column, panels.items(), strict=False):
         for key, values in lines.items():
-            _draw_line(axes, run.steps, values, key, _label(key, run) if len(lines) > 1 else None)
+            label = key.replace("_", " ") if len(lines) > 1 else None
+            _draw_line(axes, run.steps, values, key, label)
         _mark_drops(axes, run, labelled=axes is column[0])
         _finish(axes, title, np.concatenate(list(lines.values())))
     for axes, (name, groups) in zip(column[len(panels) :], heat_maps.items(), strict=True):
@@ -129,12 +130,6 @@ def _draw_line(
     if key in ("loss_scale", "batch_size"):
         style["drawstyle"] = "steps-post"
     axes.plot(steps[shown], values[shown], label=label, **style)
-
-
-def _label(key: str, run: History) -> str:
-    """The key, with one word for the path of an inner transform."""
-    inner = "gathered " if "calls_per_update" in run.series else "inner "
-    return re.sub(r"^(opt_state|inner_state|\d+|/)+/", inner, key).replace("_", " ")
 
 
 def _draw_heat_map(axes: Any, run: History, name: str, groups: dict[str, np.ndarray]) -> None:

@@ -6,12 +6,13 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from gradjax.core.decision import Decision
 from gradjax.core.fp8 import assigned, in_new_loss_scale, is_scaled, state_leaves
-from gradjax.core.gradient_stats import GradientStats, has_no_weight
-from gradjax.core.registry import Flow, declare
-from gradjax.core.states import arrays_in, read, walk
+from gradjax.core.gradient_stats import has_no_weight
+from gradjax.core.registry import declare
+from gradjax.core.states import arrays_in, find, read, walk
 from gradjax.core.trees import Leaves, Scalar, Tree
+from gradjax.pipeline.call import Call
+from gradjax.pipeline.pipeline import Stages
 
 
 class PendingFp8State(NamedTuple):
@@ -26,59 +27,37 @@ class PendingFp8State(NamedTuple):
 
 
 PENDING_FP8 = declare(
-    PendingFp8State,
-    "the fp8 state of the batch that is being gathered",
-    inner=("inner_state",),
-    flow=Flow.WRAPS,
-    open_batch=("pending_fp8",),
+    PendingFp8State, "the fp8 state of the batch that is being gathered", stage="fp8"
 )
 
 
-def with_room(tx_state: Tree, fp8_state: Leaves) -> Tree:
-    """The `opt_state` of a train state: that of `tx`, with room for pending values if needed."""
-    if not fp8_state or not _open_calls(tx_state):
-        return tx_state
-    return PendingFp8State([jnp.zeros_like(leaf) for leaf in fp8_state.values()], tx_state)
+def start(state: Stages, fp8_state: Leaves) -> Stages:
+    """The state, with room for pending values if the optimizer gathers calls."""
+    if not fp8_state or not _open_calls(state):
+        return state
+    return state._replace(fp8=PendingFp8State(list(map(jnp.zeros_like, fp8_state.values())), None))
 
 
-def state_of_tx(opt_state: Tree) -> Tree:
-    """The inverse of `with_room`."""
-    return opt_state.inner_state if isinstance(opt_state, PendingFp8State) else opt_state
-
-
-def after_call(
-    old: Leaves,
-    new: Leaves,
-    opt_state: Tree,
-    tx_state: Tree,
-    decision: Decision,
-    stats: GradientStats | None,
-    growth: Scalar,
-) -> tuple[Leaves, Tree]:
-    """The fp8 state and the `opt_state` after a call that brought `new` and left `tx_state`.
+def record(state: Stages, call: Call, old: Leaves, growth: Scalar) -> tuple[Stages, Leaves]:
+    """The pipeline's state and the model's fp8 state, once the pipeline has handled `call`.
 
     `growth` is the factor by which that call changed the loss scale.
     """
-
-    def if_applied(values: Leaves) -> Leaves:
-        state = optax.tree.where(decision.applied, assigned(old, values), old)
-        return in_new_loss_scale(state, growth)
-
-    if not isinstance(opt_state, PendingFp8State):
-        return if_applied(new), tx_state
-    is_used = ~decision.dropped & ~has_no_weight(stats)
-    # Scales and largest magnitudes are never negative, so zeros stand for "no call yet".
-    largest = {
-        path: jnp.where(is_used, jnp.maximum(pending, new[path]), pending)
-        for path, pending in zip(old, opt_state.pending_fp8, strict=True)
-    }
-    had_calls = jnp.stack(_open_calls(opt_state)) > 0
-    has_calls = jnp.stack(_open_calls(tx_state)) > 0
-    # There is one maximum for all levels of nested batches, so a dropped batch clears all of it.
-    lost_batch = decision.dropped & jnp.any(had_calls & ~has_calls)
-    is_open = has_calls.any() & ~lost_batch
-    pending = [jnp.where(is_open, x, 0) for x in in_new_loss_scale(largest, growth).values()]
-    return if_applied(largest), PendingFp8State(pending, tx_state)
+    new = call.fp8_state
+    is_assigned = state.applied
+    if state.fp8:
+        is_used = ~state.dropped & ~has_no_weight(call.stats)
+        # Scales and largest magnitudes are never negative, so zeros stand for "no call yet".
+        new = {
+            path: jnp.where(is_used, jnp.maximum(pending, new[path]), pending)
+            for path, pending in zip(old, state.fp8.pending_fp8, strict=True)
+        }
+        is_open = jnp.any(jnp.stack(_open_calls(state)) > 0)
+        is_assigned &= ~is_open
+        pending = [jnp.where(is_open, x, 0) for x in in_new_loss_scale(new, growth).values()]
+        state = state._replace(fp8=PendingFp8State(pending, None))
+    fp8_state = optax.tree.where(is_assigned, assigned(old, new), old)
+    return state, in_new_loss_scale(fp8_state, growth)
 
 
 def scaled_leaves(state: Tree) -> Leaves:
@@ -87,11 +66,13 @@ def scaled_leaves(state: Tree) -> Leaves:
     paths = list(filter(is_scaled, arrays))
     for node in walk(read(state)):
         if node.kind is PENDING_FP8 and node.outer:
-            places = enumerate(state_leaves(node.outer[-1].fields.get("params")))
-            paths += [(*node.place, "pending_fp8", str(i)) for i, own in places if is_scaled(own)]
+            indexed = enumerate(state_leaves(node.outer[-1].fields.get("params")))
+            paths += [(*node.path, "pending_fp8", str(i)) for i, own in indexed if is_scaled(own)]
     return {path: arrays[path] for path in paths}
 
 
-def _open_calls(state: Tree) -> list[Array]:
-    """For each wrapper that gathers calls, how many it holds."""
-    return [node.kind.gathered(node.state)[0] for node in walk(read(state)) if node.kind.gathered]
+def _open_calls(state: Stages) -> list[Array]:
+    """How many calls the accumulator, or each `optax.MultiSteps`, holds."""
+    if state.accumulator:
+        return [state.accumulator.batch.batch_calls]
+    return [own.mini_step for own in find(state.optimizer, optax.MultiStepsState)]

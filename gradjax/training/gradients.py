@@ -28,7 +28,7 @@ from gradjax.core.trees import (
 )
 from gradjax.training import outputs, slicing
 from gradjax.training.step import Step, run_replicas
-from gradjax.training.train_state import TrainState
+from gradjax.training.train_state import TrainState, pipeline_of
 
 
 def value_and_grad(
@@ -156,10 +156,8 @@ def _layout_in(state: Tree, params: Tree, axes: Axes) -> Layout:
     A leaf that was only cast has kept its shape, and keeps its layout. A leaf that was gathered
     has another shape, and counts as whole.
     """
-    if not isinstance(state, TrainState) or not state.guard_settings.layout.is_given:
-        return Layout.of(None)
-    layout = state.guard_settings.layout
-    if not layout.is_mapped_here:
+    layout = pipeline_of(state).layout if isinstance(state, TrainState) else Layout.of(None)
+    if not layout.is_given or not layout.is_mapped_here:
         return Layout.of(None)
     own = fp8.trained_part(state.params)
     shapes = {path: leaf.shape for path, leaf in gradients(own).items()}

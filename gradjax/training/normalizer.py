@@ -22,7 +22,7 @@ from gradjax.core.sharding.layout import Layout
 from gradjax.core.sharding.types import Axes, AxisName
 from gradjax.core.trees import Path, Scalar, Tree, is_inexact, name_of, named_leaves
 from gradjax.training.outputs import weighted_sum
-from gradjax.transforms.ema_rule import check_options, normalizing_factor
+from gradjax.transforms.ema_norm import check_options, normalizing_factor
 
 _NOT_TRACKED = (
     "This gradient runs through a normalizer whose average it cannot advance. Pass the normalizer "
@@ -45,10 +45,10 @@ class Normalizer(struct.PyTreeNode):
 def _metrics(normalizer: Normalizer) -> dict[str, Array]:
     # Restored as dicts, the moments of another library's RMSprop can have the same one field.
     is_ours = hasattr(normalizer.square_avg, "shape")
-    return {"normalizer/": jnp.sqrt(normalizer.square_avg)} if is_ours else {}
+    return {"normalizer": jnp.sqrt(normalizer.square_avg)} if is_ours else {}
 
 
-NORMALIZER = declare(Normalizer, "a normalizer", metrics=_metrics, moments=("square_avg",))
+NORMALIZER = declare(Normalizer, "a normalizer", metrics=_metrics)
 
 
 class _Tracked(Normalizer):

@@ -1,6 +1,7 @@
 """What `loss_fn` returns, and how that is merged over microbatches and replicas."""
 
 import warnings
+from collections import defaultdict
 from typing import Any
 
 import jax
@@ -8,11 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradjax.core import checks
-from gradjax.core.numerics import widen
+from gradjax.core.numerics import float32, widen
 from gradjax.core.prefix import Prefix
 from gradjax.core.sharding import collectives, types
 from gradjax.core.sharding.types import Axes
-from gradjax.core.trees import Path, Tree, is_inexact, is_key, map_named, name_of
+from gradjax.core.trees import Path, Tree, is_inexact, is_key, map_named, name_of, named_leaves
 
 _MERGED = ("mean", "sum", "max")
 _LOCAL = ("stack", "concat")
@@ -134,6 +135,35 @@ def merge_carry(new: Tree, old: Tree, share: Array, axes: Axes) -> Tree:
         return jnp.where(total == 0, before, (origin + change).astype(after.dtype))
 
     return jax.tree.map(merge, new, old)
+
+
+def keep_finite(new: Tree, old: Tree, axes: Axes) -> Tree:
+    """`new`, except in the modules where a value has stopped being finite, which stay as in `old`.
+
+    A running average would never recover from such a value. The whole module stays, because the
+    batch that made its variance infinite has also made its mean huge.
+    """
+
+    def changes(after: Any, before: Any) -> bool:
+        return is_inexact(after) and after is not before
+
+    flags = defaultdict(list)
+    for (path, after), before in zip(
+        named_leaves(new, is_leaf=None), jax.tree.leaves(old), strict=True
+    ):
+        if changes(after, before):
+            flags[path[:-1]].append((jnp.isfinite(before) & ~jnp.isfinite(after)).any())
+    if not flags:
+        return new
+    local = types.stack([types.stack(own).any() for own in flags.values()])
+    is_nonfinite = dict(zip(flags, collectives.worst(float32(local), axes) > 0, strict=True))
+
+    def choose(path: Path, after: Any, before: Any) -> Any:
+        if not changes(after, before):
+            return after
+        return jnp.where(is_nonfinite[path[:-1]], before, after)
+
+    return map_named(choose, new, old)
 
 
 def _in_batch_order(path: Path, values: Array, rows: set[int]) -> Array:

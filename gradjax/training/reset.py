@@ -1,14 +1,16 @@
 """The way back for a run that is marked as diverged."""
 
 import warnings
+from typing import Any
 
 import jax.numpy as jnp
 
 from gradjax.core import checks, fp8
 from gradjax.core.loss_scale import LossScale
-from gradjax.core.registry import Rank
-from gradjax.core.states import find, outermost, read, walk, with_arrays
+from gradjax.core.registry import saved_fields
+from gradjax.core.states import Node, find, outermost, read, walk, with_arrays
 from gradjax.core.trees import Leaves, Scalar, Tree, shared_depth
+from gradjax.pipeline.guard import GuardState
 from gradjax.training.fp8_state import scaled_leaves
 
 
@@ -33,10 +35,9 @@ def reset_guard(state: Tree, *, scale: Scalar | None = None) -> Tree:
         (True, False, 1024.0)
     """
     arrays = {
-        (*node.place, field): jnp.full_like(getattr(node.state, field), value)
+        (*node.path, field): jnp.full_like(getattr(node.state, field), value)
         for node in walk(read(state))
-        if node.kind.reset
-        for field, value in node.kind.reset(node.state, scale).items()
+        for field, value in _cleared_fields(node, scale).items()
     }
     if not arrays:
         raise ValueError(
@@ -49,16 +50,28 @@ def reset_guard(state: Tree, *, scale: Scalar | None = None) -> Tree:
     return with_arrays(state, arrays)
 
 
+def _cleared_fields(node: Node, scale: Scalar | None) -> dict[str, Any]:
+    if node.is_a(GuardState):
+        return {"diverged": False, "consecutive_skips": 0}
+    if not node.is_a(LossScale):
+        return {}
+    if scale is None:
+        return {"hit_minimum": False}
+    return dict.fromkeys(saved_fields(LossScale), 0) | {"scale": scale}
+
+
 def _fp8_state_in(scale: Scalar, state: Tree) -> Leaves:
     """The fp8 leaves that follow a loss scale, each moved out of that of the nearest run."""
-    runs = list(outermost(read(state), lambda node: node.rank is Rank.GUARD or node.kind.reset))
+    runs = list(
+        outermost(read(state), lambda node: node.kind.stage == "guard" or node.is_a(LossScale))
+    )
     if any(run.is_a(LossScale) for run in runs):
         # The loop keeps a loss scale of its own, which may serve a guard that has none.
         runs = [run for run in runs if find(run.source, LossScale)]
     moved = {}
     for path, leaf in scaled_leaves(state).items():
-        depth = max(shared_depth(path, run.place) for run in runs)
-        nearest = [run for run in runs if shared_depth(path, run.place) == depth]
+        depth = max(shared_depth(path, run.path) for run in runs)
+        nearest = [run for run in runs if shared_depth(path, run.path) == depth]
         scales = [node.state.scale for node in walk(nearest) if node.is_a(LossScale)]
         if scales and len(nearest) > 1:
             warnings.warn(

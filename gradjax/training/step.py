@@ -19,11 +19,10 @@ from gradjax.core.sharding.layout import Layout
 from gradjax.core.sharding.traffic import Traffic
 from gradjax.core.sharding.types import Axes
 from gradjax.core.trees import Leaves, Scalar, Tree, gradients, map_gradients, name_of, with_leaves
+from gradjax.pipeline.branching import conform, select
 from gradjax.training import normalizer, outputs, slicing
-from gradjax.training.finite_carry import keep_finite
 from gradjax.training.padding import Padding, array_leaves, with_array_leaves
 from gradjax.training.sample_mean import Accumulator, Groups
-from gradjax.transforms.wrapping.branching import conform, select
 
 
 class Shared(NamedTuple):
@@ -102,7 +101,7 @@ class Step:
             loss=outputs.weighted_sum(byproducts.loss, shares, self.axes),
             weight=weights.total() if size_is_known else None,
             spread=spread.replace(preconditioned=self.preconditioner is not None),
-            carry=keep_finite(carry, self.carry, self.layout.peers(self.trained)),
+            carry=outputs.keep_finite(carry, self.carry, self.layout.model_axes(self.trained)),
             normalizers=normalizer.advance(self.normalizers, reports, shares, self.axes),
         )
         shapes = slicing.microbatch_shapes(batch, count)

@@ -10,7 +10,6 @@ from flax import struct
 from flax.training import train_state
 
 from gradjax.core import fp8
-from gradjax.core.decision import decision_of
 from gradjax.core.gradient_stats import GradientStats
 from gradjax.core.loss_scale import LossScale, scale_growth
 from gradjax.core.numerics import counted
@@ -18,12 +17,12 @@ from gradjax.core.optax_states import TRAIN_STATE
 from gradjax.core.registry import declare
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.trees import Tree
+from gradjax.pipeline.branching import conform, select
+from gradjax.pipeline.call import Call
+from gradjax.pipeline.guard import Guard, GuardState
+from gradjax.pipeline.pipeline import GUARD, Pipeline, pack, unpack
 from gradjax.training import fp8_state
-from gradjax.training.finite_carry import keep_finite
-from gradjax.transforms.guard import Guard, SkipNonfinite
-from gradjax.transforms.guard_state import GUARD, GuardState, SkipNonfiniteState
-from gradjax.transforms.wrapping.branching import conform, select
-from gradjax.transforms.wrapping.call import Call, Output
+from gradjax.training.outputs import keep_finite
 
 
 class TrainState(train_state.TrainState):
@@ -77,19 +76,26 @@ class TrainState(train_state.TrainState):
         """
         cls._check_known(fields)
         fp8.check_flax_form(params)
-        layout = Layout.of(sharded_over).of_trained_part()
+        if Pipeline.of(tx).guard:
+            raise ValueError(
+                "tx has the guard skip_nonfinite, and a gradjax.TrainState has a guard of its own. "
+                "Leave skip_nonfinite out, and give its options to TrainState.create. "
+                "gradjax.adopt(fresh_state, saved_state) opens checkpoints that have both."
+            )
         fp8_leaves = fp8.state_leaves(params)
-        guard = SkipNonfinite(tx, layout, max_consecutive_skips, loss_scale, tuple(fp8_leaves))
-        guarded = guard.init(fp8.trained_part(params))
+        layout = Layout.of(sharded_over).of_trained_part()
+        guard = Guard(max_consecutive_skips, layout, loss_scale, tuple(fp8_leaves)).checked()
+        stages = Pipeline.of(tx).with_stage(guard=guard).start(fp8.trained_part(params))
+        stages = fp8_state.start(stages, fp8_leaves)
         return cls(
             step=jnp.zeros((), jnp.int32),
             apply_fn=apply_fn,
             params=params,
             tx=tx,
-            opt_state=fp8_state.with_room(guarded.inner_state, fp8_leaves),
-            loss_scale=guarded.loss_scale,
-            guard=guarded.guard,
-            guard_settings=Guard(max_consecutive_skips, layout),
+            opt_state=pack(stages).inner_state,
+            loss_scale=stages.loss_scale,
+            guard=stages.guard,
+            guard_settings=guard._replace(first_scale=None),
             **fields,
         )
 
@@ -123,37 +129,25 @@ class TrainState(train_state.TrainState):
         extra_args = dict(extra_args or {})
         if stats is not None:
             extra_args.setdefault("stats", stats)
+        pipeline = pipeline_of(self)
         trained = fp8.trained_part(self.params)
-        fp8_leaves = fp8.state_leaves(grads)
-        output = Output.new_params(trained)
-        call = Call(fp8.trained_part(grads), trained, extra_args, output, fp8_state=fp8_leaves)
-        limit, layout = self.guard_settings
-        guard = SkipNonfinite(self.tx, layout, limit, fp8_paths=tuple(fp8_leaves))
-        tx_state = fp8_state.state_of_tx(self.opt_state)
-        trained, guarded = guard.run(
-            call, SkipNonfiniteState(self.guard, self.loss_scale, tx_state)
-        )
-        decision = decision_of(guarded)
+        call = Call(fp8.trained_part(grads), trained, extra_args, fp8.state_leaves(grads))
+        trained, stages = pipeline.step(call, unpack(self), apply=True)
 
-        fp8_leaves, opt_state = fp8_state.after_call(
-            fp8.state_leaves(self.params),
-            fp8_leaves,
-            self.opt_state,
-            guarded.inner_state,
-            decision,
-            stats,
-            growth=scale_growth(self.loss_scale, guarded.loss_scale),
-        )
+        growth = scale_growth(self.loss_scale, stages.loss_scale)
+        stages, fp8_leaves = fp8_state.record(stages, call, fp8.state_leaves(self.params), growth)
         for name, value in fields.items():
             old = getattr(self, name)
-            new = keep_finite(conform(value, old, name), old, layout.peers(call.grads))
-            fields[name] = select(decision.dropped, old, new)
+            new = keep_finite(
+                conform(value, old, name), old, pipeline.layout.model_axes(call.grads)
+            )
+            fields[name] = select(stages.dropped, old, new)
         return self.replace(
-            step=counted(self.step, ~guarded.guard.overflowed),
+            step=counted(self.step, ~stages.overflowed),
             params=fp8.joined(self.params, trained, fp8_leaves),
-            opt_state=opt_state,
-            loss_scale=guarded.loss_scale,
-            guard=guarded.guard,
+            opt_state=pack(stages).inner_state,
+            loss_scale=stages.loss_scale,
+            guard=stages.guard,
             **fields,
         )
 
@@ -182,10 +176,14 @@ _OWN_FIELDS = {field.name for field in dataclasses.fields(TrainState)}
 declare(
     TrainState,
     TRAIN_STATE.title,
-    like=GUARD,
+    stage="guard",
     marks=(*TRAIN_STATE.marks, *GUARD.parts),
     inner=TRAIN_STATE.inner,
-    mirrors=TRAIN_STATE.mirrors,
-    moments=TRAIN_STATE.moments,
-    counts_calls=TRAIN_STATE.counts_calls,
+    parts=GUARD.parts,
+    param_shaped=TRAIN_STATE.param_shaped,
 )
+
+
+def pipeline_of(state: TrainState) -> Pipeline:
+    """The state's `tx`, with its own guard as one more stage."""
+    return Pipeline.of(state.tx).with_stage(guard=state.guard_settings)

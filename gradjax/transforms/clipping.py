@@ -15,9 +15,10 @@ from gradjax.core.registry import declare
 from gradjax.core.sharding import collectives, types
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.sharding.types import Axes, AxisName
+from gradjax.core.states import Node, receivers
 from gradjax.core.trees import Leaves, Path, Scalar, Tree, gradients, map_gradients, name_of
+from gradjax.transforms import context
 from gradjax.transforms.clip_factor import clip_factor
-from gradjax.transforms.wrapping import context
 
 _KINDS = ("dense", "sharded", "expert", "base_expert")
 
@@ -33,10 +34,20 @@ class CustomClipState(ClipState):
     """The same, for a norm that can differ from the one that a guard takes."""
 
 
-_CLIP = declare(
-    ClipState, "the metrics of a clip", metrics=ClipState._asdict, is_interchangeable=True
-)
-declare(CustomClipState, _CLIP.title, like=_CLIP, plain_norm=False)
+declare(ClipState, "the metrics of a clip", metrics=ClipState._asdict)
+
+
+def measures_input(node: Node) -> bool:
+    """Whether the transform's metric `grad_norm` is the Euclidean norm of what it is given."""
+    if node.kind.cls is None or node.is_a(CustomClipState):
+        return False
+    return "grad_norm" in node.kind.metrics(node.state)
+
+
+def input_norm(nodes: list[Node]) -> Array | None:
+    """The Euclidean norm of a chain's input, if any transform in it has measured that."""
+    node = next(filter(measures_input, receivers(nodes)), None)
+    return None if node is None else node.kind.metrics(node.state)["grad_norm"]
 
 
 def clip_by_global_norm(
@@ -56,7 +67,7 @@ def clip_by_global_norm(
         max_norm: The largest norm let through. `math.inf` only measures.
         ord: Any p from 1 up, or `math.inf`.
         eps: 0 is optax's rule and 1e-6 is torch's.
-        sharded_over: As in `global_norm`. The default is that of the guard around this transform.
+        sharded_over: As in `global_norm`. The default is that of the wrappers around it.
         weights: As in `global_norm`. A leaf of weight 0 is not counted, but is still scaled.
         aggregate_norm_fn: Maps the norm before it is used, as in fairseq.
 

@@ -9,13 +9,20 @@ from jax import Array
 
 from gradjax.core import checks
 from gradjax.core.norms.rows import whole_leaves
-from gradjax.core.numerics import all_finite, float32, forgotten, multiply, root
+from gradjax.core.numerics import (
+    all_finite,
+    at_least_zero,
+    divide,
+    float32,
+    forgotten,
+    multiply,
+    root,
+)
 from gradjax.core.registry import declare
 from gradjax.core.sharding import collectives
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.trees import Scalar, Tree, differentiated, gradients, map_gradients, named_leaves
-from gradjax.transforms.ema_rule import check_options, normalizing_factor
-from gradjax.transforms.wrapping import context
+from gradjax.transforms import context
 
 
 class EmaNormState(NamedTuple):
@@ -30,9 +37,7 @@ declare(
     EmaNormState,
     "the average of scale_by_ema_norm",
     metrics=lambda state: {"grad_norm": state.ema_grad_norm},
-    remembers_norms=True,
     reads_each_leaf=lambda state: state.square_avg.ndim > state.square_avg_weight.ndim,
-    subject="square_avg",
 )
 
 
@@ -123,3 +128,16 @@ def scale_by_ema_norm(
         return updates, state._replace(ema_grad_norm=float32(measured.norm()))
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def check_options(decay: Scalar, eps: Scalar, target_scale: Scalar) -> None:
+    """Checks the three numbers of the rule, which the normalizing layer shares."""
+    checks.decay(decay)
+    checks.non_negative("eps", eps)
+    checks.factor("target_scale", target_scale)
+
+
+def normalizing_factor(usual_norm: Array, eps: Scalar, target_scale: Scalar) -> Array:
+    """`target_scale / (usual_norm + eps)`, and NaN for a norm that is not finite."""
+    factor = divide(at_least_zero(target_scale), usual_norm + at_least_zero(eps))
+    return jnp.where(jnp.isfinite(usual_norm), factor, jnp.nan)

@@ -22,9 +22,9 @@ from gradjax.core.numerics import (
 from gradjax.core.registry import declare
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.trees import Scalar, Tree
+from gradjax.transforms import context
 from gradjax.transforms.clip_factor import clip_factor
 from gradjax.transforms.window import Window
-from gradjax.transforms.wrapping import context
 
 # ZClip's averages take a spike as its clipped norm, so they cannot follow a large, lasting rise.
 # After this many spikes in a row, they start again.
@@ -75,7 +75,6 @@ declare(
         "clip_factor": state.spike_clip_factor,
         "clip_threshold": shown_threshold(state.clip_threshold),
     },
-    remembers_norms=True,
 )
 
 

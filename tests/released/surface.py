@@ -149,10 +149,12 @@ def metric_keys(kinds):
     params, kinds = {"w": jnp.ones((2, 3)), "b": jnp.ones(3)}, dict(kinds)
     kinds["nnx_optimizer"] = nnx_optimizer([])
     for name, build in KINDS.items():
-        kinds[f"skip_nonfinite({name})"] = gradjax.skip_nonfinite(build()).init(params)
-        kinds[f"TrainState(skip_spikes({name}))"] = gradjax.TrainState.create(
-            apply_fn=None, params=params, tx=gradjax.skip_spikes(build())
-        )
+        if name != "skip_nonfinite":
+            kinds[f"skip_nonfinite({name})"] = gradjax.skip_nonfinite(build()).init(params)
+        if name != "skip_nonfinite" and "spikes" not in name:
+            kinds[f"TrainState(skip_spikes({name}))"] = gradjax.TrainState.create(
+                apply_fn=None, params=params, tx=gradjax.skip_spikes(build())
+            )
     return {name: sorted(gradjax.metrics(state)) for name, state in kinds.items()}
 
 

@@ -79,7 +79,6 @@ def after(tx, grads, values=None, **options):
 SPIKES = gradjax.skip_spikes(optax.sgd(1.0), window=4)
 
 
-@pytest.mark.filterwarnings("ignore:The wrappers are in a harmful order")
 @pytest.mark.parametrize(
     ("tx", "grads", "values", "pattern"),
     [
@@ -117,15 +116,10 @@ SPIKES = gradjax.skip_spikes(optax.sgd(1.0), window=4)
             "batch of steps 8 to 11: .*Step 9 added the most",
         ),
         (
-            gradjax.accumulate(gradjax.accumulate(gradjax.track_layers(SPIKES), 2), 2),
-            [1.0] * 8 + [99.0, 1.0, 1.0, 1.0],
+            gradjax.track_layers(gradjax.accumulate(SPIKES, 2)),
+            [1.0] * 4 + [99.0, 1.0],
             None,
-            "batch of steps 9 to 12: .*Step 9 added the most",
-        ),
-        # Out here it sees only the harmless call that ends the batch, so it must blame no layer.
-        *(
-            (gradjax.track_layers(tx), [1.0] * 4 + [99.0, 1.0], None, r"inside any accumulation\.$")
-            for tx in (gradjax.accumulate(SPIKES, 2), optax.MultiSteps(SPIKES, 2))
+            "batch of steps 5 to 6: .*Step 5 added the most",
         ),
     ],
 )

@@ -140,13 +140,14 @@ def test_a_log_that_raises_ends_the_run_and_is_named(how):
     assert __file__ in error.text
 
 
-@pytest.mark.filterwarnings("ignore:The clip or optimizer whose state")
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_every_figure_arrives_and_nothing_large_does(name, caplog):
     params = random_tree(0, {"w": (40, 30), "b": (500,)})
     log = Log()
-    guard = gradjax.skip_nonfinite(optax.chain(optax.trace(0.9), TRANSFORMS[name]()))
-    tx = gradjax.monitor(guard, log)
+    build = TRANSFORMS[name]
+    momentum = optax.trace(0.9)
+    tx = build.func(momentum, **build.keywords) if build.args else optax.chain(build(), momentum)
+    tx = gradjax.monitor(tx if name == "skip_nonfinite" else gradjax.skip_nonfinite(tx), log)
     update = jax.jit(tx.update)
     _, state = update(params, tx.init(params), params)
     _, state = jax.block_until_ready(update(jax.tree.map(lambda x: NAN * x, params), state, params))
@@ -279,24 +280,9 @@ def test_without_parameters_to_look_at(params):
     assert log.steps("skipped") == [1]
 
 
-@pytest.mark.parametrize("tx", [SGD, gradjax.skip_spikes(GUARD), optax.chain(GUARD)])
-def test_a_guard_must_be_outermost(tx):
+def test_it_needs_a_guard():
     with pytest.raises(ValueError, match=r"Write gradjax.monitor\(gradjax.skip_nonfinite\(tx\)\)"):
-        gradjax.monitor(tx)
-
-
-@pytest.mark.parametrize(
-    "start",
-    [
-        lambda tx: gradjax.skip_nonfinite(tx).init(PARAMS),
-        lambda tx: gradjax.skip_nonfinite(optax.chain(tx)).init(PARAMS),
-        lambda tx: gradjax.accumulate(tx, 2).init(PARAMS),
-        lambda tx: gradjax.TrainState.create(apply_fn=None, params=PARAMS, tx=tx),
-    ],
-)
-def test_inside_another_wrapper_it_is_an_error(start):
-    with pytest.raises(ValueError, match="Put it outermost"):
-        start(gradjax.monitor(GUARD))
+        gradjax.monitor(SGD).init(PARAMS)
 
 
 @pytest.mark.parametrize(

@@ -32,12 +32,12 @@ def test_repeated_keys_get_their_place():
     metrics = gradjax.metrics(
         once(gradjax.skip_nonfinite(gradjax.clip_by_global_norm(1.0, ord=1)), GRADS)[1]
     )
-    close((metrics["grad_norm"], metrics["inner_state/grad_norm"]), (5, 7))
+    close((metrics["grad_norm"], metrics["0/grad_norm"]), (5, 7))
 
 
 def test_a_clip_after_adam_keeps_its_own_norm():
     tx = gradjax.skip_nonfinite(optax.chain(optax.scale_by_adam(), gradjax.clip_by_global_norm(9)))
-    close(gradjax.metrics(once(tx, GRADS)[1])["inner_state/1/grad_norm"], np.sqrt(2), 1e-4)
+    close(gradjax.metrics(once(tx, GRADS)[1])["1/grad_norm"], np.sqrt(2), 1e-4)
 
 
 def test_metrics_outlive_a_donated_state():

@@ -45,35 +45,12 @@ def test_an_inner_jit_is_traced_again_for_another_layout():
         close(on_devices("pmap", lambda g, tx=tx: once(tx, g)[0])(shards), expected)
 
 
-@pytest.mark.parametrize("between", ["MultiSteps", "plain MultiSteps"])
-def test_value_and_stats_arrive_through_multi_steps(between):
-    tx = optax.chain(gradjax.track_noise_scale(), optax.sgd(1.0))
-    with pytest.warns(UserWarning, match=r"gradjax\.accumulate"):
-        state = gradjax.TrainState.create(
-            apply_fn=None,
-            params=jnp.zeros(()),
-            tx=BETWEEN[between](gradjax.skip_spikes(tx, window=4)),
-        )
+def test_extra_arguments_arrive_through_multi_steps():
+    def update(updates, state, params=None, *, factor):
+        return factor * updates, state
 
-    def call(state, loss):
-        grad_fn = gradjax.value_and_grad(lambda w, x: jnp.mean(w * x), microbatches=2)
-        _, grads, stats = grad_fn(state.params, jnp.array([1.0, 3.0]), state=state)
-        return state.apply_gradients(grads=grads, stats=stats, extra_args={"value": loss}), None
-
-    state, _ = jax.lax.scan(call, state, jnp.array([1.0, 1.1, 1.0, 1e6]))
-    close((state.params, gradjax.metrics(state)["noise_scale"]), (-6, 2 / 3))
-
-
-@pytest.mark.parametrize(
-    "tracker",
-    [
-        gradjax.adascale(optax.sgd(0.1), base_batch_size=8),
-        gradjax.track_noise_scale(consecutive=True),
-    ],
-)
-def test_a_tracker_inside_multi_steps_is_pointed_to_accumulate(tracker):
-    with pytest.warns(UserWarning, match=r"gradjax\.accumulate"):
-        gradjax.skip_nonfinite(optax.MultiSteps(tracker, 8)).init(PARAMS)
+    inner = optax.GradientTransformationExtraArgs(optax.identity().init, update)
+    close(once(gradjax.skip_nonfinite(optax.MultiSteps(inner, 1)), jnp.ones(()), factor=3)[0], 3)
 
 
 def gathered_loss(shard, x):

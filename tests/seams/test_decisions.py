@@ -1,4 +1,4 @@
-"""What a call moves: one table for `TrainState` and for NNX, wherever the wrappers stand."""
+"""What a call moves: one table for `TrainState` and for NNX, under several stages."""
 
 from typing import Any
 
@@ -22,12 +22,8 @@ SGD = optax.sgd(1.0, momentum=0.5)
 # name: (the optimizer, the calls in a batch)
 PLACES = {
     "direct": (spikes(SGD), 1),
-    "chain": (optax.chain(gradjax.clip_by_value(1e9), spikes(SGD)), 1),
-    "inject": (optax.inject_hyperparams(lambda rate: spikes(optax.sgd(rate, 0.5)))(1.0), 1),
-    "masked": (optax.masked(spikes(SGD), lambda tree: jax.tree.map(lambda _: True, tree)), 1),
     "rounding": (spikes(gradjax.stochastic_rounding(SGD)), 1),
     "accumulate": (gradjax.accumulate(gradjax.track_layers(spikes(SGD)), 2), 2),
-    "MultiSteps": (optax.MultiSteps(spikes(SGD), 2), 2),
 }
 
 
@@ -131,9 +127,8 @@ def test_drops_of_either_kind_make_one_streak():
     assert marks(tx, [*healthy, 99, np.nan, 99], 3)[-2:] == [False, True]
 
 
-@pytest.mark.parametrize("gather", [gradjax.accumulate, optax.MultiSteps])
-def test_a_kept_call_ends_a_streak_of_overflows_but_not_one_of_spikes(gather):
-    tx = gather(gradjax.skip_spikes(SGD, window=40, robust=True), 4)
+def test_a_kept_call_ends_a_streak_of_overflows_but_not_one_of_spikes():
+    tx = gradjax.accumulate(gradjax.skip_spikes(SGD, window=40, robust=True), 4)
     healthy = np.repeat([1.0, 1.1] * 10, 4)
     assert not any(marks(tx, [*healthy, *[np.nan, 1.0] * 8], 2))
     assert marks(tx, [*healthy, *[99.0] * 8], 2)[-2:] == [False, True]
@@ -150,18 +145,6 @@ def test_an_infinite_loss_with_finite_gradients_marks_the_run(tx):
     state, _ = jax.lax.scan(call, state, length=1000)
     with pytest.raises(FloatingPointError, match=r"(?s)1000 steps in a row.*loss"):
         gradjax.raise_if_diverged(state)
-
-
-def test_a_state_that_optax_holds_back_does_not_repeat_its_spike():
-    # The inner transform runs for four steps, of which the last is a spike.
-    tx = optax.conditionally_transform(spikes(SGD), lambda step: step < 4)
-    state, call = with_train_state(tx, max_consecutive_skips=2)
-    flags = []
-    for x in [1.0, 1.1, 0.9, 1e4, 1.0, 1.0]:
-        state, (_, metrics) = call(state, x)
-        flags.append(bool(metrics["dropped"]))
-    assert flags == [False, False, False, True, False, False]
-    assert (state.seen, metrics["diverged"]) == (5, False)
 
 
 @pytest.mark.parametrize("mode", ["shard_map", "unchecked", "pmap"])

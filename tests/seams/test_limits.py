@@ -13,7 +13,7 @@ import pytest
 from flax import nnx
 
 import gradjax
-from tests.helpers import close, identical, on_devices, once
+from tests.helpers import close, identical, once
 from tests.transforms.catalog import TRANSFORMS
 
 SGD = optax.sgd(1.0)
@@ -121,31 +121,6 @@ def test_a_saved_group_that_value_had_to_itself_starts_again():
 def test_the_boxes_of_flax_add_no_name():
     grads = {"dense": {"kernel": nn.Partitioned(3.0, ()), "bias": nnx.Param(4.0)}}
     close(gradjax.metrics(once(gradjax.track_layers(SGD), grads)[1])["grad_norm/dense"], 5)
-
-
-def jitted(tx):
-    return optax.GradientTransformationExtraArgs(tx.init, jax.jit(tx.update))
-
-
-HIDE = {
-    "chain": lambda tx: optax.chain(optax.identity(), tx),
-    "jit": lambda tx: jitted(optax.chain(tx)),
-    "inject": lambda tx: optax.inject_hyperparams(lambda unused: tx)(1.0),
-    "partition": lambda tx: optax.partition({"all": tx}, "all"),
-}
-
-
-@pytest.mark.parametrize("hide", HIDE)
-def test_the_loss_reaches_a_wrapper_behind_multi_steps(hide):
-    tx = HIDE[hide](optax.MultiSteps(optax.chain(gradjax.skip_spikes(SGD, window=4)), 1))
-
-    def last(losses):
-        state, seen = run(state_of(jnp.zeros(()), tx), [1.0] * 4, list(losses))
-        return state.params, seen["dropped"][-1]
-
-    close(last([1.0, 1.1, 0.9, 1e6]), (-3, True))
-    if hide == "chain":
-        close(on_devices("pmap", last)(np.float32([[1, 1, 1, 1], [1, 2, 1, 1e6]])), (-3, True))
 
 
 @pytest.mark.parametrize("window", [lambda count: 4 + count, optax.linear_schedule(4, 8, 4)])

@@ -89,7 +89,6 @@ def unwrapped(name):
     return train(name, OPTIMIZERS[name]())
 
 
-@pytest.mark.filterwarnings("ignore:adascale cannot scale the updates of optax.lookahead")
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_wrapper_changes_nothing(name, wrapper):
@@ -98,6 +97,11 @@ def test_a_wrapper_changes_nothing(name, wrapper):
     if gathers and name in SEE_THE_DATA:
         with pytest.raises(ValueError, match="sees only one call's data"):
             train(name, WRAPPERS[wrapper](tx))
+    elif (wrapper, name) == ("adascale", "lookahead"):
+        with pytest.raises(ValueError, match="around the fast optimizer"):
+            train(name, WRAPPERS[wrapper](tx))
+        advised = optax.lookahead(WRAPPERS[wrapper](optax.adam(0.1)), 2, 0.5)
+        close(train(name, advised), unwrapped(name), 1e-4, 1e-6)
     elif wrapper == "TrainState":
         close(train_in_a_state(name, tx), unwrapped(name), 1e-4, 1e-6)
     else:
@@ -115,13 +119,8 @@ def test_a_wrapper_forwards_its_arguments_and_adds_none():
     inner = optax.GradientTransformationExtraArgs(optax.identity().init, update)
     for wrap in filter(None, WRAPPERS.values()):
         tx = wrap(inner)
-        if wrap is not WRAPPERS["monitor"]:
+        if wrap not in (WRAPPERS["monitor"], gradjax.skip_nonfinite):
             tx = gradjax.skip_nonfinite(tx, sharded_over=jax.P())
         jax.eval_shape(lambda tx=tx: tx.update(PARAMS, tx.init(PARAMS), PARAMS, value=1.0, own=2))
     assert len(seen) >= 7
     assert all(names == {"value", "own"} for names in seen)
-
-
-def test_adascale_says_that_it_cannot_scale_lookahead():
-    with pytest.warns(UserWarning, match="lookahead"):
-        WRAPPERS["adascale"](OPTIMIZERS["lookahead"]()).init(first_params("lookahead"))

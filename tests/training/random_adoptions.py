@@ -8,7 +8,6 @@ The expected result is a continuation by hand in float64. For more draws than th
 import collections
 import dataclasses
 import sys
-import warnings
 from typing import NamedTuple
 
 import jax
@@ -61,6 +60,8 @@ class Chain(NamedTuple):
         places = [None, "in each label", "inside", *["outside"] * bool(gatherer)]
         wrappers = [wrap for wrap in WRAPPERS if rng.random() < 0.25]
         place = one_of(*places, *["lr_multiplier"] * 2 * (gatherer == "adaptive_batch"))
+        # A gradjax.TrainState refuses a wrapper inside a chain or inside MultiSteps.
+        is_hidden = place == "outside" or (gatherer == "MultiSteps" and wrappers)
         return cls(
             optimizer=one_of("adam", *OPTIMIZERS, *[like.optimizer] * 12 if like else []),
             layout=one_of("whole", *LAYOUTS),
@@ -69,7 +70,7 @@ class Chain(NamedTuple):
             every=one_of(2, 3, 4) if gatherer else 1,
             schedule_place=place,
             wrappers=wrappers,
-            container=one_of("gradjax", "flax", "dict"),
+            container=one_of("flax", "dict", *["gradjax"] * (not is_hidden)),
         )
 
     @property
@@ -103,7 +104,7 @@ class Chain(NamedTuple):
             multiplier = schedule if self.schedule_place == "lr_multiplier" else None
             sizes = {"min_every": self.every, "max_every": self.every}
             tx = gradjax.adaptive_batch(tx, **sizes, lr_multiplier=multiplier)
-        return optax.chain(tx, *scheduled("outside"))
+        return optax.chain(tx, *scheduled("outside")) if scheduled("outside") else tx
 
     def state_and_step(self, params, names):
         def named(tree):
@@ -210,26 +211,31 @@ def outcome(seed):
         return {names[leaf]: saved[leaf] for leaf in LEAVES}
 
     by_hand = ByHand(dict(start))
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
-        state, step = old.state_and_step(start, old_names)
-        for own in grads[:stop]:
-            state = step(state, own)
-            by_hand.call(old, own)
-        fresh, step = new.state_and_step(blank, names)
-        saved = jax.device_get(serialization.to_state_dict(state)) if is_restored else state
-        seen.clear()
-        options = {"allow_dropped": bool(allow_dropped), "convert": rename if is_renamed else None}
-        try:
-            state, report = gradjax.adopt(fresh, saved, **options)
-        except ValueError as error:
-            assert "has no place" in str(error) and not allow_dropped and loses_something(old, new)
-            return "raised for a real loss"
+    state, step = old.state_and_step(start, old_names)
+    for own in grads[:stop]:
+        state = step(state, own)
+        by_hand.call(old, own)
+    fresh, step = new.state_and_step(blank, names)
+    saved = jax.device_get(serialization.to_state_dict(state)) if is_restored else state
     by_hand.change(old, new)
-    warned = " ".join(str(warning.message) for warning in seen)
     is_unfrozen = "body" in new.labels and "body" not in old.labels
     is_young = is_unfrozen and new.optimizer == "adam" and by_hand.ages.get("body", 0) > 0
-    assert (f"moments of {names['body']} start afresh" in warned) == is_young
+    options = {"allow_dropped": bool(allow_dropped), "convert": rename if is_renamed else None}
+    try:
+        state, report = gradjax.adopt(fresh, saved, **options)
+    except ValueError as error:
+        if "does not tell how many" in str(error):
+            assert (old.gatherer, old.container) == ("MultiSteps", "dict")
+            return "raised for calls that are unknown"
+        losses = {
+            "has no place": loses_something(old, new),
+            "start afresh": is_young,
+            "open batch": by_hand.batch and new.gatherer in (None, "MultiSteps"),
+        }
+        assert not allow_dropped
+        assert any(is_real and words in str(error) for words, is_real in losses.items())
+        return "raised for a real loss"
+    assert (f"moments of {names['body']} start afresh" in str(report)) == is_young
 
     result = "equal"
     if "Dropped parameters, moments or schedules" in str(report):
@@ -246,9 +252,6 @@ def outcome(seed):
         assert (old.gatherer, old.container, old.schedule_place) == (None, "dict", None)
         by_hand.calls = 0
         result = "equal but for a reported loss"
-    if "does not tell the size of its batches" in warned:
-        assert (old.gatherer, old.container) == ("MultiSteps", "dict")
-        return "warned that the calls are unknown"
 
     for own in grads[stop:]:
         state = step(state, own)

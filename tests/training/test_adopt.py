@@ -142,9 +142,9 @@ def test_reordered_transforms_keep_their_histories(saved_as):
         identical(
             state.opt_state.inner_state.inner_state[::-1], saved.opt_state.inner_state.inner_state
         )
-        identical(state.opt_state.norm_window, saved.opt_state.inner_state.norm_window)
-        identical(state.opt_state.inner_state.layers, saved.opt_state.layers)
-        assert (report.started, report.dropped) == (["opt_state/spike_streak"], [])
+        identical(state.opt_state.inner_state.norm_window, saved.opt_state.inner_state.norm_window)
+        identical(state.opt_state.layers, saved.opt_state.layers)
+        assert (report.started, report.dropped) == (["opt_state/inner_state/spike_streak"], [])
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -206,7 +206,11 @@ def test_between_multi_steps_and_accumulate(stop, saved_as):
         state, _ = jax.lax.scan(with_stats, state, jax.tree.map(lambda x: x[stop:], GRADS))
         close(state.params, unbroken, 1e-6, 1e-6)
         # On the way back, the open batch is dropped, so its calls are made again.
-        state, report = gradjax.adopt(blank(theirs), saved_as(form, train(ours, 0, stop)))
+        saved = saved_as(form, train(ours, 0, stop))
+        if stop == 8:
+            with pytest.raises(ValueError, match=r"open batch of 2 calls.*opt_state/batch in it"):
+                gradjax.adopt(blank(theirs), saved)
+        state, report = gradjax.adopt(blank(theirs), saved, allow_dropped="opt_state/batch")
         close(train(state, 6, 12).params, unbroken, 1e-6, 1e-6)
         assert state.opt_state.gradient_step == 2
         assert ("open batch of 2 calls at opt_state was dropped" in str(report)) == (stop == 8)
@@ -319,12 +323,13 @@ def test_a_new_head_must_be_allowed_by_name():
     for allow_dropped in (False, True):
         with pytest.raises(ValueError, match=r"inner_state/0' was saved with the shape \(2, 2\)"):
             gradjax.adopt(our_state(ADAMW, params), saved, allow_dropped=allow_dropped)
-    with pytest.raises(ValueError, match="params/inner_state/value"):
-        gradjax.adopt(our_state(ADAMW, params), saved, allow_dropped="params/inner_state/0")
-    with pytest.warns(UserWarning, match="moments of inner_state/0, inner_state/extra start"):
-        state, report = gradjax.adopt(
-            our_state(ADAMW, params), saved, allow_dropped=["params/inner_state"]
-        )
+    allowed = ["params/inner_state/0"]
+    for missing in ("params/inner_state/extra", "params/inner_state/value"):
+        with pytest.raises(ValueError, match=missing):
+            gradjax.adopt(our_state(ADAMW, params), saved, allow_dropped=allowed)
+        allowed.append(missing)
+    state, report = gradjax.adopt(our_state(ADAMW, params), saved, allow_dropped=allowed)
+    assert "moments of inner_state/0, inner_state/extra start" in str(report)
     identical(state.opt_state[0].nu["mu"], saved.opt_state[0].nu["mu"])
     identical(state.params["inner_state"], params["inner_state"])
     assert str(report).splitlines()[1:3] == [
@@ -384,21 +389,25 @@ def random_state(rng):
         gradjax.clip_by_quantile(window=4),
         gradjax.clip_by_leaf_history(),
         gradjax.scale_by_ema_norm(),
-        gradjax.track_noise_scale(consecutive=True),
+        gradjax.track_noise_scale(),
         optax.trace(0.9),
         optax.masked(optax.scale_by_rms(), {"mu": True, "inner_state": False}),
         optax.scale_by_schedule(RATE),
     ]
-    wrappers = [
-        functools.partial(gradjax.skip_spikes, window=4),
-        gradjax.track_layers,
+    accumulators = [
         functools.partial(gradjax.accumulate, every=2),
-        functools.partial(gradjax.adaptive_batch, max_every=4),
-        functools.partial(optax.apply_if_finite, max_consecutive_errors=2),
+        functools.partial(gradjax.adaptive_batch, max_every=4, lr_multiplier=lambda calls: 1.0),
+    ]
+    stages = [
+        [functools.partial(gradjax.skip_spikes, window=4)],
+        [gradjax.track_layers],
+        accumulators,
     ]
     optimizer = list(OPTIMIZERS.values())[rng.choice(5, p=[0.4, 0.3, 0.1, 0.1, 0.1])]
     tx = optax.chain(*some(links, 3), optimizer)
-    for wrap in some(wrappers, 2):
+    if rng.random() < 0.2:
+        tx = optax.apply_if_finite(tx, 2)
+    for wrap in [wrap for choices in stages for wrap in some(choices, 1)]:
         tx = wrap(tx)
     return [flax_state, our_state][rng.integers(2)](tx)
 
@@ -424,10 +433,6 @@ def identity_of(path, state):
 
 
 @pytest.mark.parametrize("seed", range(60))
-@pytest.mark.filterwarnings("ignore:The wrappers are in a harmful order")
-@pytest.mark.filterwarnings("ignore:The clip or optimizer whose state")
-@pytest.mark.filterwarnings("ignore:tx has a schedule")
-@pytest.mark.filterwarnings("ignore:The moments of .* start afresh")
 def test_between_random_chains_nothing_is_misplaced_or_lost_unreported(seed):
     rng, marks = np.random.default_rng(seed), itertools.count(1000)
     fresh = random_state(rng)

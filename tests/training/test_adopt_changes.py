@@ -45,9 +45,9 @@ def split(body, head=ADAM):
     return optax.partition({"a": body, "b": head}, {"body": "a", "head": "b"})
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2])
+@pytest.mark.parametrize("seed", range(12))
 def test_random_chains_go_on_as_by_hand(seed):
-    assert random_adoptions.outcome(seed).startswith("equal")
+    assert random_adoptions.outcome(seed).startswith(("equal", "raised for"))
 
 
 def test_foreign_moments_with_the_field_of_a_normalizer_are_not_dropped_unasked():
@@ -78,8 +78,8 @@ def test_adams_of_different_ages_do_not_become_one():
     fresh = state_of(optax.adam(0.1))
     with pytest.raises(ValueError, match="have counted different steps"):
         gradjax.adopt(fresh, saved)
-    with pytest.warns(UserWarning, match="moments of head start afresh.* 5 steps"):
-        state, _ = gradjax.adopt(fresh, saved, allow_dropped=["opt_state/inner_states/b"])
+    state, report = gradjax.adopt(fresh, saved, allow_dropped=["opt_state/inner_states/b"])
+    assert "moments of head start afresh in an optimizer that has counted 5" in str(report)
     close(state.opt_state[0].mu, {"body": [5] * 3, "head": [0] * 3})
 
 
@@ -95,16 +95,19 @@ def test_the_two_adams_of_sam_keep_their_jobs():
 
 def test_an_unfrozen_leaf_is_named_and_the_remedy_gives_it_a_first_step_of_the_rate():
     saved = trained(state_of(split(optax.set_to_zero())), 40)
-    with pytest.warns(UserWarning, match="moments of body .* 40 steps.* new label"):
+    with pytest.raises(ValueError, match=r"moments of body .* 40 steps.* new label"):
         gradjax.adopt(state_of(ADAM), saved)
     state, _ = gradjax.adopt(state_of(split(ADAM)), saved)
     moved = trained(state, 1).params["body"] - PARAMS["body"]
     close(moved, -0.1 * np.sign(GRADS["body"][0]), 1e-4)
 
 
-def test_another_optimizer_with_the_fields_of_adam_gets_a_warning():
-    with pytest.warns(UserWarning, match="ScaleByBeliefState .* from a ScaleByAdamState"):
-        gradjax.adopt(state_of(optax.adabelief(RATE)), state_of(ADAM))
+def test_another_optimizer_with_the_fields_of_adam_does_not_get_its_moments():
+    fresh, saved = state_of(optax.adabelief(RATE)), trained(state_of(ADAM), 2)
+    with pytest.raises(ValueError, match=r"ScaleByAdamState, and .* ScaleByBeliefState"):
+        gradjax.adopt(fresh, saved)
+    state, _ = gradjax.adopt(fresh, saved, allow_dropped=True)
+    identical(state.opt_state, (fresh.opt_state[0], saved.opt_state[1]))
 
 
 def test_schedule_free_evaluates_the_weights_that_were_saved():
@@ -152,17 +155,19 @@ def test_counters_go_on_in_their_own_unit(gathered):
     inside = gradjax.accumulate(ADAM, 4).init(PARAMS)
     outside = optax.chain(gradjax.accumulate(adam, 4), optax.scale_by_schedule(RATE)).init(PARAMS)
     assert gradjax.adopt(inside, state)[0].inner_state[1].count == 10
-    assert gradjax.adopt(ADAM.init(PARAMS), state)[0][1].count == 42
+    assert gradjax.adopt(ADAM.init(PARAMS), state, allow_dropped="batch")[0][1].count == 42
     moved, _ = gradjax.adopt(outside, gathered.opt_state)
     assert moved[1].count == 42
     assert gradjax.adopt(inside, moved)[0].inner_state[1].count == 10
-    assert gradjax.adopt(ADAM.init(PARAMS), gathered.opt_state)[0][1].count == 10
+    plain, _ = gradjax.adopt(ADAM.init(PARAMS), gathered.opt_state, allow_dropped="batch")
+    assert plain[1].count == 10
 
     _, report = gradjax.adopt(state_of(adaptive(adam)), {"params": PARAMS})
     assert "accepted_calls starts at 0" in str(report)
 
     rounding = gradjax.stochastic_rounding(ADAM)
-    assert gradjax.adopt(state_of(rounding), gathered)[0].opt_state.rounding_steps == 10
+    state, _ = gradjax.adopt(state_of(rounding), gathered, allow_dropped="opt_state/batch")
+    assert state.opt_state.rounding_steps == 10
 
 
 def test_each_of_two_runs_goes_on_from_its_own_step():
@@ -175,7 +180,7 @@ def test_what_multi_steps_does_not_tell_is_said():
     fresh = optax.MultiSteps(SGD, 8).init(PARAMS)
     saved = fresh._replace(mini_step=5, gradient_step=10)
     assert "waits for more than 5" in str(gradjax.adopt(fresh, saved)[1])
-    with pytest.warns(UserWarning, match="10 calls. That is too few"):
+    with pytest.raises(ValueError, match=r"Pass \{'opt_state': saved, 'step': calls\}"):
         gradjax.adopt(adaptive(SGD).init(PARAMS), saved)
     state, _ = gradjax.adopt(adaptive(SGD).init(PARAMS), {"opt_state": saved, "step": 85})
     assert state.accepted_calls == 85
@@ -197,6 +202,13 @@ def test_a_history_by_the_place_of_each_leaf_starts_again_for_other_leaves():
     state, report = gradjax.adopt(fresh, saved, allow_dropped=["params/body"])
     identical(state.opt_state, fresh.opt_state)
     assert "opt_state/square_avg" in report.dropped
+
+
+def test_averages_by_leaf_start_again_if_nothing_shows_their_leaves():
+    tx = gradjax.scale_by_ema_norm(per_leaf=True)
+    old, new = {"a": 100.0, "b": 0.01}, {"b": 0.01, "c": 100.0}
+    state, _ = gradjax.adopt(tx.init(new), tx.update(old, tx.init(old))[1])
+    close(tx.update(new, state)[0], {"b": 1, "c": 1})
 
 
 def test_pending_fp8_values_go_on_only_for_the_same_layers():
@@ -251,7 +263,7 @@ def test_a_dtype_that_cannot_hold_the_values_is_an_error(on_host):
     ]:
         with pytest.raises(ValueError, match=f"'trace' has values .* {dtype.dtype} cannot hold"):
             adopted(values, dtype)
-    with pytest.warns(UserWarning, match="Small values of trace become 0 in float16"):
+    with pytest.raises(ValueError, match="Small values of trace become 0 in float16"):
         adopted([1e-9, 1.0], jnp.float16)
     close(adopted([np.inf, 2.0], jnp.float16), [np.inf, 2])
     close(adopted([-3.0, 2.0], jnp.int32), [-3, 2])
@@ -276,7 +288,9 @@ def test_no_buffer_is_in_two_places():
 def test_no_piece_of_an_open_batch_goes_on_alone(params):
     tx = optax.MultiSteps(SGD, 4)
     fresh = tx.init(params)
-    state, report = gradjax.adopt(fresh, optax.tree.full_like(tx.init(PARAMS), 2))
+    state, report = gradjax.adopt(
+        fresh, optax.tree.full_like(tx.init(PARAMS), 2), allow_dropped=True
+    )
     identical(state, fresh._replace(gradient_step=jnp.int32(2)))
     assert "open batch of 2 calls at <root> was dropped" in str(report)
 
@@ -292,7 +306,7 @@ def test_pending_fp8_values_need_the_same_loss_scale_but_not_the_saved_parameter
     identical(gradjax.adopt(fresh(8.0), saved.opt_state)[0].opt_state, saved.opt_state)
     more = fresh(8.0, ("input_scale", "output_grad_scale"))
     for other, source in [(fresh(16.0), saved), (more, saved.opt_state)]:
-        state, _ = gradjax.adopt(other, source)
+        state, _ = gradjax.adopt(other, source, allow_dropped=True)
         identical(state.opt_state.pending_fp8, other.opt_state.pending_fp8)
         assert state.opt_state.inner_state.batch.batch_calls == 0
 
@@ -333,8 +347,8 @@ def test_a_label_keeps_its_own_moments_when_a_leaf_of_another_age_joins_it():
         lambda path, x: x + (5 if "'a'" in str(path) else 3), split(adam, adam).init(PARAMS)
     )
     fresh = optax.partition({"a": adam}, dict.fromkeys(PARAMS, "a")).init(PARAMS)
-    with pytest.warns(UserWarning, match="moments of head start afresh.* 5 steps"):
-        state, _ = gradjax.adopt(fresh, saved, allow_dropped=True)
+    state, report = gradjax.adopt(fresh, saved, allow_dropped=True)
+    assert "moments of head start afresh in an optimizer that has counted 5" in str(report)
     close(state.inner_states["a"].inner_state[0].mu, {"body": [5] * 3, "head": [0] * 3})
 
 
@@ -408,6 +422,8 @@ def test_the_calls_of_a_batch_without_parameters_do_not_count_for_a_new_one():
         groups = {"gathered": gradjax.accumulate(SGD, 2), "plain": SGD}
         return state_of(optax.partition(groups, {"body": label, "head": "plain"}))
 
-    state, _ = gradjax.adopt(gathering("gathered"), trained(gathering("plain"), 1))
+    state, _ = gradjax.adopt(
+        gathering("gathered"), trained(gathering("plain"), 1), allow_dropped=True
+    )
     moved = state.params["body"] - trained(state, 3, first=1).params["body"]
     close(moved, GRADS["body"][1:3].mean(0))

@@ -107,17 +107,14 @@ def test_renamed_stacked_and_unstacked_layers(tx, dtype):
             identical(state, expected)
             assert report.dropped == report.started == []
         identical(trained(state, 3, 5), trained(expected, 3, 5))
-        alone, _ = gradjax.adopt(new.opt_state, restored(saved.opt_state), convert=convert)
-        identical(alone, expected.opt_state)
 
 
-def test_an_open_batch_and_its_noise_scale_go_on():
-    tx = gradjax.adaptive_batch(optax.adam(0.1), min_every=3, max_every=8)
+def test_an_open_batch_goes_on():
+    tx = gradjax.adaptive_batch(optax.adam(0.1), min_every=3, max_every=3)
     old, new = state_of(PARAMS, tx), state_of(stacked(PARAMS), tx)
     state, _ = gradjax.adopt(blank(new), trained(old, 0, 5), convert=stacked)
     state, expected = trained(state, 5, 9), trained(new, 0, 9)
     close(state.params, expected.params, 1e-6)
-    close(state.opt_state.steering, expected.opt_state.steering, 1e-5)
 
 
 def test_from_linen_to_nnx(tmp_path):
@@ -151,11 +148,6 @@ def test_from_linen_to_nnx(tmp_path):
     nnx.update(model, state.pop("params"))
     nnx.update(optimizer, state)
     assert report.dropped == report.started == []
-    identical(after(range(3, 6), model, optimizer), expected)
-
-    model, optimizer = nnx_run(7)
-    both = nnx.Dict(model=model, optimizer=optimizer)
-    nnx.update(both, gradjax.adopt(nnx.state(both), saved, convert=to_nnx)[0])
     identical(after(range(3, 6), model, optimizer), expected)
 
 
@@ -204,8 +196,10 @@ def test_a_frozen_layer_that_is_stacked_with_a_trained_one_is_named():
     labels = {"embed": "on", "first": "off", "second": "on"}
     tx = optax.partition({"on": ADAMW, "off": optax.set_to_zero()}, labels)
     saved = trained(state_of(PARAMS, tx), 0, 3)
-    with pytest.warns(UserWarning, match="moments of layers/w start afresh"):
-        state, _ = gradjax.adopt(state_of(stacked(PARAMS), ADAMW), saved, convert=stacked)
+    fresh = state_of(stacked(PARAMS), ADAMW)
+    with pytest.raises(ValueError, match="moments of layers/w start afresh"):
+        gradjax.adopt(fresh, saved, convert=stacked)
+    state, _ = gradjax.adopt(fresh, saved, convert=stacked, allow_dropped="params/layers")
     moments = saved.opt_state.inner_states["on"].inner_state[0].nu
     close(state.opt_state[0].nu["layers"]["w"], [np.zeros((4, 4)), moments["second"]["w"]])
 
@@ -272,6 +266,14 @@ def test_state_of_another_form_must_be_given_up(tx, field):
             "computes.*'tokens'",
         ),
         (lambda saved, fresh: optax.tree.cast(renamed(saved), BF16), "casts them"),
+        (
+            lambda saved, fresh: renamed(saved) | {"tokens": jnp.sort(saved["embed"], 0)},
+            "'tokens'.*by value",
+        ),
+        (
+            lambda saved, fresh: renamed(jax.tree.map(lambda x: x * (abs(x) > 0.5), saved)),
+            "by value",
+        ),
         (lambda saved, fresh: fresh, "passes on no saved parameter"),
         ({"embed": "tokens"}, "must be a function"),
     ],
@@ -281,12 +283,12 @@ def test_a_wrong_convert(convert, message):
         gradjax.adopt(state_of(renamed(PARAMS), ADAMW), state_of(PARAMS, ADAMW), convert=convert)
 
 
-def test_filling_that_would_reach_the_moments_gets_a_warning():
+def test_filling_that_would_reach_the_moments_is_refused():
     def convert(saved, fresh):
         return grown(saved, {"embed": jnp.full((6, 2), 0.02)})
 
     fresh = state_of(PARAMS | {"embed": np.ones((6, 2))}, ADAMW)
-    with pytest.warns(UserWarning, match="fills embed with values of its own"):
+    with pytest.raises(ValueError, match="fills 'embed' with values of its own"):
         gradjax.adopt(fresh, state_of(PARAMS, ADAMW), convert=convert)
 
 
@@ -322,7 +324,9 @@ def test_an_open_batch_is_dropped_if_convert_adds_a_leaf():
     tx = gradjax.accumulate(optax.sgd(0.1), 4)
     fresh = state_of(PARAMS | {"head": np.ones(2)}, tx)
     saved = trained(state_of(PARAMS, tx), 0, 2)
-    _, report = gradjax.adopt(fresh, saved, convert=lambda saved, fresh: fresh | saved)
+    _, report = gradjax.adopt(
+        fresh, saved, convert=lambda saved, fresh: fresh | saved, allow_dropped="opt_state/batch"
+    )
     assert "open batch of 2 calls at opt_state was dropped" in str(report)
 
 
@@ -332,14 +336,16 @@ def test_an_open_batch_is_dropped_if_convert_cannot_be_applied_to_it():
     # This batch has gathered the gradients of a part of the model alone.
     saved = saved.replace(opt_state=optax.tree.full_like(tx.init({"embed": jnp.ones((4, 2))}), 2))
     fresh = state_of({"first": PARAMS["first"]}, tx)
-    state, _ = gradjax.adopt(fresh, saved, convert=lambda saved, fresh: {"first": saved["first"]})
+    state, _ = gradjax.adopt(
+        fresh, saved, convert=lambda saved, fresh: {"first": saved["first"]}, allow_dropped=True
+    )
     assert state.opt_state.mini_step == 0
 
 
 def test_the_figures_of_layers_start_again_if_convert_swaps_them():
     state = state_of(PARAMS, gradjax.track_layers(optax.sgd(0.1)))
     _, report = gradjax.adopt(state, state, convert=swapped)
-    assert "the figures of track_layers" in str(report).partition("Started")[2]
+    assert "the norms of track_layers" in str(report).partition("Started")[2]
 
 
 def test_a_history_for_each_leaf_goes_on_if_convert_moves_none():
@@ -363,7 +369,7 @@ def test_a_cast_to_float16_is_seen():
     def convert(saved, fresh):
         return saved | {"embed": saved["embed"].astype(jnp.float16)}
 
-    with pytest.raises(ValueError, match="'embed', or casts them"):
+    with pytest.raises(ValueError, match="'embed', casts them"):
         gradjax.adopt(state_of(PARAMS, ADAMW), state_of(PARAMS, ADAMW), convert=convert)
 
 

@@ -151,20 +151,6 @@ def test_what_cannot_assign_it_refuses_it(variables):
         start({"model": variables})
 
 
-def test_a_batch_that_is_dropped_between_two_accumulations_is_never_assigned():
-    tx = gradjax.accumulate(gradjax.skip_spikes(gradjax.accumulate(optax.sgd(0.1), 2), window=4), 2)
-    calls = {
-        "params": np.float32([1] * 10 + [1e4, 1, 1, 1]),
-        FP8: np.float32([2] * 10 + [999, 2, 3, 2]),
-    }
-    state, seen = jax.lax.scan(
-        lambda state, grads: (state.apply_gradients(grads=grads), state.params[FP8]),
-        start({"params": jnp.ones(()), FP8: jnp.ones(())}, tx),
-        calls,
-    )
-    assert (seen.max(), state.params[FP8]) == (2, 3)
-
-
 def test_a_call_of_weight_zero_brings_no_state_to_its_batch():
     state = start({"params": 0.0, FP8: 9.0}, gradjax.accumulate(optax.sgd(1.0), 2))
     grad_fn = gradjax.value_and_grad(jnp.multiply, weight_fn=lambda weight: weight)

@@ -187,7 +187,7 @@ def test_a_parameter_without_a_gradient():
     state = tx.init({"frozen": 0.0, "trained": 0.0})
     for grad in (1.0, 3.0):
         updates, state = tx.update({"frozen": None, "trained": grad}, state)
-    close((updates, gradjax.metrics(state)["noise_scale"]), ({"frozen": None, "trained": 2}, 2 / 3))
+    close((updates, gradjax.metrics(state)["noise_scale"]), ({"frozen": 0, "trained": 2}, 2 / 3))
 
 
 @pytest.mark.parametrize(
@@ -326,10 +326,8 @@ def test_a_parameter_without_any_gradient_stays_under_weight_decay():
     params = {"frozen": jnp.ones(2, jnp.bfloat16), "w": jnp.ones(2, jnp.bfloat16)}
     tx = gradjax.accumulate(optax.chain(optax.add_decayed_weights(0.5), optax.sgd(1.0)), 1)
     grads = {"frozen": None, "w": params["w"]}
-    close(
-        jax.jit(tx.update)(grads, tx.init(params), params)[0], {"frozen": [0, 0], "w": [-1.5, -1.5]}
-    )
-    assert tx.update(grads, tx.init(params), params)[0]["frozen"] is None
+    for update in (tx.update, jax.jit(tx.update)):
+        close(update(grads, tx.init(params), params)[0], {"frozen": [0, 0], "w": [-1.5, -1.5]})
 
 
 def test_a_mean_in_float64_has_its_precision():

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import gradjax
-from gradjax.transforms.spike_state import with_batch_size
+from gradjax.pipeline.spikes import with_batch_size
 from tests.helpers import close, identical, once
 
 CALL_SIZE = 4
@@ -151,14 +151,26 @@ def trace_an_update(tx, **options):
         average_of_the_weights(),
         optax.apply_if_finite(optax.contrib.cocob(), 5),
         gradjax.master_weights(optax.contrib.cocob()),
-        optax.chain(gradjax.skip_spikes(optax.contrib.cocob())),
+        gradjax.skip_spikes(optax.contrib.cocob()),
     ],
 )
-def test_an_optimizer_that_tracks_its_iterates_gets_a_warning_if_updates_are_multiplied(tx):
-    with pytest.warns(UserWarning, match="own iterates.*power=0"):
+def test_an_optimizer_that_tracks_its_iterates_is_refused_if_updates_are_multiplied(tx):
+    with pytest.raises(ValueError, match=r"own iterates.*power=0"):
         trace_an_update(tx)
-    with warnings.catch_warnings(action="error"):
-        trace_an_update(tx, power=0)
+    trace_an_update(tx, power=0)
+
+
+def test_such_an_optimizer_is_refused_outside_jit_too():
+    tx = gradjax.adaptive_batch(optax.contrib.cocob(), max_every=4)
+    with pytest.raises(ValueError, match="own iterates"):
+        once(tx, jnp.ones(2), jnp.ones(2))
+
+
+def test_a_pull_toward_the_first_weights_tracks_no_iterate():
+    def pull(updates, first, params):
+        return jax.tree.map(lambda g, w, w0: g + 0.1 * (w - w0), updates, params, first), first
+
+    trace_an_update(optax.chain(optax.GradientTransformation(lambda w: w, pull), optax.sgd(0.1)))
 
 
 @pytest.mark.parametrize(
@@ -170,30 +182,21 @@ def test_weight_decay_and_trust_ratios_are_not_taken_for_iterates(name):
         trace_an_update(tx)
 
 
-def test_a_schedule_of_rates_in_place_of_a_multiplier_gets_a_warning():
+def test_a_schedule_of_rates_in_place_of_a_multiplier_is_refused():
     rates = optax.warmup_cosine_decay_schedule(0, 3e-4, 100, 10_000)
     tx = gradjax.adaptive_batch(optax.adam(3e-4), max_every=8, lr_multiplier=rates)
-    with pytest.warns(UserWarning, match="peak of 1"):
+    with pytest.raises(ValueError, match="peak of 1"):
         jax.jit(tx.init)(0.0)
 
 
 @pytest.mark.parametrize("adam", [optax.adam, optax.inject_hyperparams(optax.adam)])
-def test_a_schedule_that_would_count_updates_gets_a_warning(adam, recwarn):
+def test_a_schedule_that_would_count_updates_is_refused(adam, recwarn):
     scheduled = adam(optax.cosine_decay_schedule(1e-3, 100))
     gradjax.adaptive_batch(adam(1e-3), max_every=8).init(0.0)
     gradjax.adaptive_batch(scheduled, max_every=2).init(0.0)
     assert not recwarn
-    with pytest.warns(UserWarning, match="as lr_multiplier"):
+    with pytest.raises(ValueError, match="as lr_multiplier"):
         gradjax.adaptive_batch(scheduled, max_every=8).init(0.0)
-
-
-def test_an_optimizer_after_the_batch_gets_a_warning(recwarn):
-    batched = gradjax.adaptive_batch(optax.adam(1e-3), max_every=8)
-    gradjax.skip_nonfinite(optax.chain(optax.trace(0.5), batched, optax.scale(2.0))).init(0.0)
-    assert not recwarn
-    clip = gradjax.adaptive_batch(gradjax.clip_by_global_norm(1.0), max_every=8)
-    with pytest.warns(UserWarning, match="Put the optimizer inside"):
-        gradjax.skip_nonfinite(optax.chain(clip, optax.adam(1e-3))).init(0.0)
 
 
 @pytest.mark.parametrize(("size", "next_size", "rise"), [(8, 2, 2), (2, 8, 1)])

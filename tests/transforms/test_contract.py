@@ -130,7 +130,7 @@ def test_a_nonfinite_step_leaves_no_trace(name, tx, bad):
 
 @pytest.mark.parametrize("wrapper", ["chain", "masked", "partition", "MultiSteps", "guard"])
 def test_inside_optax_wrappers(name, tx, wrapper):
-    if (name, wrapper) == ("monitor", "guard"):
+    if (name, wrapper) in [("monitor", "guard"), ("skip_nonfinite", "guard")]:
         pytest.skip("That is an error, which has a test of its own.")
     params, grads = {"in": PARAMS}, [{"in": step} for step in GRADS]
     if wrapper in ("masked", "partition"):
@@ -227,13 +227,13 @@ def test_lowers_for_accelerators(name, tx, platform):
 
 def test_a_restored_state_reads_as_the_live_one(name, tx):
     live = alone(name)[1]
-    if name != "monitor":
+    if name not in ("monitor", "skip_nonfinite"):
         live = gradjax.skip_nonfinite(tx).init(PARAMS)._replace(inner_state=live)
     restored = serialization.msgpack_restore(serialization.to_bytes(live))
     expected = gradjax.metrics(live)
     if name in ("p_norm", "moe"):
         # These save the fields of a plain clip, whose norm would repeat the guard's.
-        del expected["inner_state/grad_norm"]
+        del expected["0/grad_norm"]
     chex.assert_trees_all_equal(gradjax.metrics(restored), expected)
     assert gradjax.explain(restored) == gradjax.explain(live)
 

@@ -51,14 +51,6 @@ def test_what_each_kind_of_call_flushes(around, jit):
     close(seen["batch_loss"][seen["updated"]], [2, 4, 3, 8])
 
 
-def test_nested_batches_without_stats_give_the_mean_of_all_calls():
-    tx = gradjax.accumulate(gradjax.accumulate(optax.sgd(1.0), 3), 2)
-    state = tx.init(0.0)
-    for grad in (1.0, 2.0):
-        _, state = tx.update(grad, state)
-    close(tx.update(9.0, state, flush=True)[0], -4)
-
-
 @pytest.mark.parametrize("inner", [lambda tx: tx, gradjax.master_weights])
 def test_a_short_batch_has_the_multiplier_of_its_calls_and_does_not_steer(inner):
     tx = gradjax.adaptive_batch(
@@ -75,18 +67,16 @@ def test_a_short_batch_has_the_multiplier_of_its_calls_and_does_not_steer(inner)
 
 
 @pytest.mark.parametrize("robust", [False, True])
-@pytest.mark.parametrize("hidden", [lambda tx: tx, optax.chain])
-def test_a_short_batch_is_no_spike_for_being_short_and_enters_no_window(hidden, robust):
+def test_a_short_batch_is_no_spike_for_being_short_and_enters_no_window(robust):
     spikes = gradjax.skip_spikes(optax.sgd(1.0), window=16, robust=robust)
-    tx = gradjax.accumulate(hidden(spikes), 8)
+    tx = gradjax.accumulate(spikes, 8)
 
     @jax.jit
     def call(state, grad, flush=False):
         return tx.update(grad, state, value=grad[0], flush=flush)[1], None
 
     def windows(state):
-        judge = state.inner_state[0] if hidden is optax.chain else state.inner_state
-        return judge.norm_window, judge.loss_window
+        return state.inner_state.norm_window, state.inner_state.loss_window
 
     # The gradients are pure noise, so one call has almost three times the norm of a full batch.
     noise = random_tree(0, (129, 1000))
@@ -199,5 +189,5 @@ def test_it_must_be_one_flag(flush):
 
 def test_multi_steps_cannot_flush():
     tx = gradjax.skip_nonfinite(optax.MultiSteps(optax.sgd(1.0), 3))
-    with pytest.warns(UserWarning, match="MultiSteps ignores flush"):
+    with pytest.raises(ValueError, match="MultiSteps ignores flush"):
         once(tx, 1.0, flush=True)

@@ -47,7 +47,7 @@ def test_the_clip_measures_again_when_the_gradients_have_changed():
     updates, state = jax.jit(lambda g: once(tx, g))(jnp.array([3.0, 4.0]))
     close(updates, [0.6, 0.8])
     metrics = gradjax.metrics(state)
-    assert (metrics["grad_norm"], metrics["inner_state/1/grad_norm"]) == (5, 50)
+    assert (metrics["grad_norm"], metrics["1/grad_norm"]) == (5, 50)
 
 
 def test_each_init_has_its_own_loss_scale_to_donate():
@@ -105,8 +105,6 @@ def test_bad_input():
     with pytest.raises(ValueError, match="tx must be an optax transform"):
         gradjax.skip_nonfinite(optax.adam)
     inner = gradjax.skip_nonfinite(optax.sgd(1.0), loss_scale=gradjax.dynamic_loss_scale())
-    with pytest.raises(ValueError, match="inside another guard"):
-        once(gradjax.skip_nonfinite(inner), jnp.ones(2))
     with pytest.raises(ValueError, match="2 leaves, but the parameters had 1"):
         once(inner, [1.0, 2.0], [1.0])
 

@@ -144,9 +144,7 @@ def test_the_derivative_of_leaf_norms():
 
 
 def test_weights_and_updates_are_measured_on_some_batches_and_hold_in_between():
-    tx = optax.chain(
-        optax.identity(), gradjax.track_layers(optax.sgd(0.1), stacked=STACKED, norms_every=3)
-    )
+    tx = gradjax.track_layers(optax.sgd(0.1), stacked=STACKED, norms_every=3)
     state = gradjax.TrainState.create(apply_fn=None, params=PARAMS, tx=gradjax.accumulate(tx, 2))
     apply = jax.jit(gradjax.TrainState.apply_gradients)
     for batch in range(5):

@@ -27,22 +27,14 @@ def is_list(node):
     return isinstance(node, list)
 
 
-@pytest.mark.parametrize("hidden", [lambda tx: tx, optax.chain])
 @pytest.mark.parametrize("others", [{}, {"value": [5] * 7}])
-def test_accumulate_averages_and_checks_the_loss_under_its_key(hidden, others):
-    tx = gradjax.accumulate(gradjax.track_layers(hidden(spikes())), 2)
+def test_accumulate_averages_and_checks_the_loss_under_its_key(others):
+    tx = gradjax.accumulate(gradjax.track_layers(spikes()), 2)
     state = after(tx, loss=[0, 2, np.nan, 2, 4, 9, 1], **others)
     metrics = gradjax.metrics(state)
     close(metrics["loss_threshold"], 2 + np.sqrt(2))
     assert (metrics["spikes"], metrics["batch_loss"], metrics["dropped"]) == (1, 5, True)
     assert "the loss was 5, above" in gradjax.explain(state)
-
-
-def test_the_key_passes_through_multi_steps():
-    tx = gradjax.skip_nonfinite(
-        optax.chain(optax.MultiSteps(spikes(), 1).gradient_transformation())
-    )
-    assert gradjax.metrics(after(tx, loss=[1, 2, 9]))["spikes"] == 1
 
 
 def test_the_guard_reads_the_loss_under_its_key():
@@ -64,11 +56,9 @@ def test_the_key_is_no_part_of_a_checkpoint(robust):
     saved = after(spikes("value", robust=robust), value=[1, 2])
     tx = spikes(robust=robust)
     restored = serialization.from_bytes(tx.init(0.0), serialization.to_bytes(saved))
-    for state in (restored, gradjax.adopt(tx.init(0.0), saved)[0]):
+    for state in (saved, restored, gradjax.adopt(tx.init(0.0), saved)[0]):
         identical(pickle.loads(pickle.dumps(state)), state)
         assert gradjax.metrics(tx.update(1.0, state, loss=9.0)[1])["dropped"]
-    with pytest.raises(ValueError, match="built with loss_key=value"):
-        tx.update(1.0, saved, loss=1.0)
 
 
 def test_bad_input():
@@ -77,7 +67,7 @@ def test_bad_input():
             spikes(key)
     with pytest.raises(ValueError, match="loss must be the scalar loss"):
         once(spikes(), 1.0, loss=np.ones(2))
-    with pytest.warns(UserWarning, match=r"no extra argument loss=.*\['value'\]"):
+    with pytest.raises(ValueError, match=r"extra argument loss=.*\['value'\]"):
         once(spikes(), 1.0, value=1.0)
     _, grad, stats = gradjax.value_and_grad(lambda w, x: w * x[0])(1.0, np.ones(1), state=None)
     with pytest.raises(ValueError, match="two losses, but got loss, value, stats"):

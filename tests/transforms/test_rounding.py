@@ -225,8 +225,6 @@ def test_an_nnx_model_beside_its_optimizer_is_adopted_without_losing_a_bit():
 PLACES = {
     "direct": lambda tx: tx,
     "wrappers": lambda tx: gradjax.track_layers(gradjax.skip_spikes(tx), norms_every=1),
-    "chain": lambda tx: optax.chain(gradjax.clip_by_value(9.0), gradjax.skip_spikes(tx)),
-    "partition": lambda tx: optax.partition({"a": tx, "b": SGD}, {"narrow": "a", "wide": "b"}),
 }
 
 
@@ -302,40 +300,16 @@ MASTER = gradjax.master_weights(ADAMW)
     ("tx", "complaint"),
     [
         (ADAMW, "'narrow' will be trained in bfloat16"),
-        (partition(ADAMW, MASTER), "'narrow' will be trained in bfloat16"),
         (partition(optax.set_to_zero(), ADAMW), None),
-        (partition(MASTER, optax.chain(SGD, optax.scale(2.0))), None),
-        (optax.chain(gradjax.clip_by_global_norm(1.0), MASTER), None),
         (gradjax.master_weights(gradjax.accumulate(ADAMW, 2)), None),
-        (optax.MultiSteps(MASTER, 2), None),
-        (optax.chain(MASTER, optax.scale(0.4)), "follows master_weights"),
-        (
-            optax.chain(gradjax.skip_spikes(MASTER), optax.add_decayed_weights(0.1)),
-            "follows master",
-        ),
-        (optax.apply_if_finite(WRAPPERS["stochastic"](SGD), 2), "wraps stochastic_rounding"),
-        (optax.inject_hyperparams(lambda rate: MASTER)(0.1), "wraps master_weights"),
-        (gradjax.adascale(MASTER, base_batch_size=1), "wraps master_weights"),
     ],
 )
-def test_the_guard_warns_of_weights_that_would_stall_or_be_rounded_twice(tx, complaint):
+def test_the_guard_warns_of_weights_that_would_stall(tx, complaint):
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
         state = state_of(mixed_tree(BF16)[0], tx)
     assert [complaint in str(warning.message) for warning in seen] == [True] * bool(complaint)
     assert ("round their updates away" in gradjax.explain(state)) == ("'narrow'" in str(complaint))
-
-
-def test_a_weight_that_a_mask_leaves_without_a_wrapper_is_named():
-    params = {"a": jnp.ones(2, BF16), "b": jnp.ones(2, BF16)}
-    first = optax.masked(MASTER, {"a": True, "b": False})
-    second = optax.masked(ADAMW, {"a": False, "b": True})
-    with (
-        pytest.warns(UserWarning, match="'b' will be trained in bfloat16"),
-        pytest.warns(UserWarning, match="If their two masks share no parameter"),
-    ):
-        state = state_of(params, optax.chain(first, second))
-    assert "round their updates away: params/b." in gradjax.explain(state)
 
 
 @pytest.mark.parametrize(

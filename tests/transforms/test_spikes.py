@@ -28,19 +28,15 @@ def test_skips_spikes_of_the_norm_and_of_the_loss():
     (by_norm, bars), (by_loss, _) = spikes64(norms, 16, 4), spikes64(losses, 16, 4)
     state, seen = drive(gradjax.skip_spikes(optax.adam(1.0), window=16, threshold=4), norms, losses)
     assert {40, 65, 90} <= set(np.flatnonzero(by_norm | by_loss))
-    identical(seen["skipped"], by_norm | by_loss)
+    identical(seen["dropped"], by_norm | by_loss)
     identical(seen["update"] == 0, by_norm | by_loss)
     close(seen["skip_threshold"], bars)
-    assert (
-        optax.tree.get(state, "count")
-        == 120 - seen["skipped_steps"][-1]
-        == (~seen["skipped"]).sum()
-    )
+    assert optax.tree.get(state, "count") == 120 - seen["spikes"][-1] == (~seen["dropped"]).sum()
 
 
 def test_neither_a_constant_norm_nor_a_lasting_shift_stalls_training():
     _, seen = drive(gradjax.skip_spikes(optax.sgd(1.0), window=100), [0.1] * 150 + [7.0] * 50)
-    assert 150 <= min(np.flatnonzero(seen["skipped"])) <= max(np.flatnonzero(seen["skipped"])) < 155
+    assert 150 <= min(np.flatnonzero(seen["dropped"])) <= max(np.flatnonzero(seen["dropped"])) < 155
 
 
 def test_a_nan_loss_is_skipped_and_enters_no_window():
@@ -70,7 +66,7 @@ def test_the_train_state_still_counts_a_skipped_spike():
     for grad in [1.0, 2.0, 99.0]:
         state = state.apply_gradients(grads=jnp.array(grad))
     metrics = gradjax.metrics(state)
-    assert (state.step, state.params, metrics["skipped"], metrics["opt_state/skipped"]) == (
+    assert (state.step, state.params, metrics["skipped"], metrics["dropped"]) == (
         3,
         -3,
         False,

@@ -27,7 +27,7 @@ from gradjax.core.sharding.types import Axes
 from gradjax.core.trees import Leaves, Path
 
 
-class _Part(NamedTuple):
+class _Bucket(NamedTuple):
     """Leaves that are split alike and have one precision, so that they share each collective."""
 
     paths: tuple[Path, ...]
@@ -49,12 +49,12 @@ class Measurement:
     leaves: Leaves
     axes: Mapping[Path, Axes]
     rows: Mapping[Path, Rows] | None
-    parts: list[_Part]
+    parts: list[_Bucket]
 
     def read(self, stored: bool = True) -> "Measurement":
         """Takes the sums. `stored` is false for leaves that are computed only to be measured."""
 
-        def sums(part: _Part) -> Array:
+        def sums(part: _Bucket) -> Array:
             leaves = self._leaves_of(part)
             roles = self._roles_of(part)
             if self.rows is None:
@@ -87,7 +87,7 @@ class Measurement:
     def row_norms(self) -> Array:
         """Each row's norm, over the whole range of floats."""
 
-        def norms(part: _Part, sums: Array) -> Array:
+        def norms(part: _Bucket, sums: Array) -> Array:
             local = self._local_norms(part, sums, self._depths_of(part))
             return combine([among_all_layers(local, part.layer_axes)], axes=part.axes)
 
@@ -96,11 +96,15 @@ class Measurement:
     def row_squares(self) -> Array:
         """Each row's squared norm in float32."""
 
-        def summed(part: _Part, sums: Array) -> Array:
+        def summed(part: _Bucket, sums: Array) -> Array:
             local = among_all_layers(sums, part.layer_axes)
             return collectives.psum(local, part.axes).astype(jnp.float32)
 
         return self._in_order(summed)
+
+    def standing_for(self, leaves: Leaves) -> "Measurement":
+        """The measurement, for `leaves` that hold the same values, perhaps in wider dtypes."""
+        return dataclasses.replace(self, leaves=self.leaves | leaves)
 
     def reused_for(
         self, leaves: Leaves, axes: Mapping[Path, Axes], rows: Mapping[Path, Rows] | None
@@ -128,7 +132,7 @@ class Measurement:
         rows = {path: self._rows[path] for path in leaves}
         return Measurement(sums, None, leaves, self.axes, rows, parts)
 
-    def _in_order(self, values_of: Callable[[_Part, Array], Array]) -> Array:
+    def _in_order(self, values_of: Callable[[_Bucket, Array], Array]) -> Array:
         """The values of all parts as one vector, in the order of the rows."""
         if not self.parts:
             return jnp.zeros(0, jnp.float32)
@@ -147,18 +151,18 @@ class Measurement:
         assert self.rows is not None, "Only the total was measured."
         return self.rows
 
-    def _local_norms(self, part: _Part, sums: Array, depths: full_range.Depths) -> Array:
+    def _local_norms(self, part: _Bucket, sums: Array, depths: full_range.Depths) -> Array:
         return full_range.norms_from(sums, self._leaves_of(part), depths, self._roles_of(part))
 
-    def _roles_of(self, part: _Part) -> Roles:
+    def _roles_of(self, part: _Bucket) -> Roles:
         return roles_of({path: self.leaves[path] for path in part.paths})
 
-    def _leaves_of(self, part: _Part) -> list[Array]:
+    def _leaves_of(self, part: _Bucket) -> list[Array]:
         if self.rows is None:
             return [self.leaves[path] for path in part.paths]
         return [self.rows[path].in_front(self.leaves[path]) for path in part.paths]
 
-    def _depths_of(self, part: _Part) -> tuple[int, ...]:
+    def _depths_of(self, part: _Bucket) -> tuple[int, ...]:
         return tuple(len(self._rows[path].local_shape) for path in part.paths)
 
 
@@ -186,5 +190,5 @@ def unread(
     for path, leaf in leaves.items():
         layer_axes = () if rows is None else rows[path].axes
         members[axes[path], layer_axes, real_dtype([leaf])].append(path)
-    parts = [_Part(tuple(paths), over, layers) for (over, layers, _), paths in members.items()]
+    parts = [_Bucket(tuple(paths), over, layers) for (over, layers, _), paths in members.items()]
     return Measurement([], None, leaves, axes, rows, parts)

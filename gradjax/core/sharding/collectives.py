@@ -36,15 +36,15 @@ def pmax(value: Array, axes: Axes) -> Array:
     return _reduce(lax.stop_gradient(value), axes, jnp.max, lax.pmax)
 
 
-def worst(value: Array, peers: Axes) -> Array:
-    """The largest value among the peers, with NaN counted as infinite."""
-    axes = types.may_differ(value, peers)
+def worst(value: Array, mesh_axes: Axes) -> Array:
+    """The largest value along the axes, with NaN counted as infinite."""
+    axes = types.may_differ(value, mesh_axes)
     return pmax(jnp.where(jnp.isnan(value), jnp.inf, value), axes) if axes else value
 
 
-def mean(value: Array, peers: Axes) -> Array:
-    """The mean of a value that each of the peers has."""
-    axes = types.may_differ(value, peers)
+def mean(value: Array, mesh_axes: Axes) -> Array:
+    """The mean of a value that each device along the axes has."""
+    axes = types.may_differ(value, mesh_axes)
     return psum(value / size(axes), axes)
 
 

@@ -86,8 +86,8 @@ class Layout:
 
         return {path: dimensions(path, leaf) for path, leaf in gradients(tree).items()}
 
-    def peers(self, tree: Tree) -> Axes:
-        """The axes whose devices train one model, and so must take every decision together."""
+    def model_axes(self, tree: Tree) -> Axes:
+        """The mesh axes whose devices train one model, and so take every decision together."""
         if self.is_independent:
             return ()
         return types.union(types.manual_axes(), *self.axes(tree).values())

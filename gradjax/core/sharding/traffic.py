@@ -17,7 +17,7 @@ from gradjax.core.sharding.types import Axes, as_axes, union
 _SILENT = ("axis_index", "pvary", "preduced", "reduced_vary_cast", "vary_unreduced_cast")
 
 
-class _Source(NamedTuple):
+class _Dependency(NamedTuple):
     """Something that a value depends on.
 
     Attributes:
@@ -31,7 +31,7 @@ class _Source(NamedTuple):
     has_own_derivative: bool = False
 
 
-_Sources: TypeAlias = frozenset[_Source]
+_Dependencies: TypeAlias = frozenset[_Dependency]
 
 
 class Traffic:
@@ -41,7 +41,7 @@ class Traffic:
         """Traces `function(*inputs)`, whose first output leaf must be the loss."""
         _check_reading()
         jaxpr = jax.make_jaxpr(function)(*inputs).jaxpr
-        sources = [frozenset({_Source(place)}) for place in range(len(inputs))]
+        sources = [frozenset({_Dependency(place)}) for place in range(len(inputs))]
         self._outputs = _follow(jaxpr, sources, has_own_derivative=False)
 
     def loss_crosses(self, axes: Axes) -> bool:
@@ -73,19 +73,21 @@ def _check_reading() -> None:
     # The probe must not be traced as a part of the caller's mesh or maps.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         jaxpr = thread.submit(jax.make_jaxpr(mapped), np.zeros(1, np.float32)).result().jaxpr
-    outputs = _follow(jaxpr, [frozenset({_Source(0)})], has_own_derivative=False)
-    if [_Source(0, "probe") in sources for sources in outputs] != [True, False]:
+    outputs = _follow(jaxpr, [frozenset({_Dependency(0)})], has_own_derivative=False)
+    if [_Dependency(0, "probe") in sources for sources in outputs] != [True, False]:
         raise RuntimeError(
             f"gradjax cannot read the collectives of JAX {jax.__version__}, and its gradients "
             "could be wrong. Upgrade gradjax, or go back to a version of JAX that it is tested on."
         )
 
 
-def _follow(jaxpr: Any, inputs: Sequence[_Sources], has_own_derivative: bool) -> list[_Sources]:
+def _follow(
+    jaxpr: Any, inputs: Sequence[_Dependencies], has_own_derivative: bool
+) -> list[_Dependencies]:
     """The sources of each output of a jaxpr, given those of its inputs."""
     known = dict(zip(jaxpr.invars, inputs, strict=True))
 
-    def read(variable: Any) -> _Sources:
+    def read(variable: Any) -> _Dependencies:
         if isinstance(variable, core.Literal):
             return frozenset()
         return known.get(variable, frozenset())
@@ -96,7 +98,9 @@ def _follow(jaxpr: Any, inputs: Sequence[_Sources], has_own_derivative: bool) ->
     return [read(variable) for variable in jaxpr.outvars]
 
 
-def _through(equation: Any, inputs: list[_Sources], has_own_derivative: bool) -> list[_Sources]:
+def _through(
+    equation: Any, inputs: list[_Dependencies], has_own_derivative: bool
+) -> list[_Dependencies]:
     name = equation.primitive.name.removesuffix("_p")
     has_own_derivative |= name.startswith("custom_")
     bodies = list(core.jaxprs_in_params(equation.params))
@@ -107,20 +111,20 @@ def _through(equation: Any, inputs: list[_Sources], has_own_derivative: bool) ->
         return _follow(bodies[0], inputs, has_own_derivative)
 
     # Otherwise each output is taken to depend on every input, and on all that any body does.
-    sources: _Sources = frozenset().union(*inputs)
+    sources: _Dependencies = frozenset().union(*inputs)
     for body in bodies:
         sources = sources.union(*_follow(body, [sources] * len(body.invars), has_own_derivative))
     named = () if name in _SILENT else equation.params.get("axis_name", equation.params.get("axes"))
     for axis in as_axes(named):
         if isinstance(axis, str):
             senders = {None, *(source.input for source in sources)}
-            sources |= {_Source(sender, axis, has_own_derivative) for sender in senders}
+            sources |= {_Dependency(sender, axis, has_own_derivative) for sender in senders}
     return [sources] * len(equation.outvars)
 
 
 def _through_scan(
-    equation: Any, body: Any, inputs: list[_Sources], has_own_derivative: bool
-) -> list[_Sources]:
+    equation: Any, body: Any, inputs: list[_Dependencies], has_own_derivative: bool
+) -> list[_Dependencies]:
     """Feeds outputs back until nothing changes. Any input of an output's type may be its carry."""
 
     def kind(variable: Any) -> Any:

@@ -6,7 +6,7 @@ import numpy as np
 
 from gradjax.reporting.numerics import jaxprs
 from gradjax.reporting.numerics.sites import USER
-from gradjax.reporting.numerics.values import Fault, Kind, limit_of
+from gradjax.reporting.numerics.values import Fault, FaultKind, limit_of
 from gradjax.reporting.numerics.verdict import Verdict
 
 _TWO_WHERES = "jnp.where(ok, f(jnp.where(ok, x, 1.0)), 0.0)"
@@ -77,13 +77,13 @@ def for_origin(fault: Fault, verdict: Verdict) -> str:
             "An infinite constant, or an array with one that fn closes over, enters a product. "
             "Pass such an array as an argument to have it named. Apply a mask after the product."
         )
-    if fault.kind == Kind.SPENT_MASK:
+    if fault.kind == FaultKind.SPENT_MASK:
         return _MASKED_LABEL
-    if fault.kind == Kind.WRITTEN_NAN and fault.site and fault.site.is_in_jax:
+    if fault.kind == FaultKind.WRITTEN_NAN and fault.site and fault.site.is_in_jax:
         return "Check that it gets enough elements: a variance, for one, needs more than ddof."
-    if fault.kind == Kind.WRITTEN_NAN and fault.owner not in (USER, None):
+    if fault.kind == FaultKind.WRITTEN_NAN and fault.owner not in (USER, None):
         return "Check what this line passes. A weight from weight_fn must not be negative."
-    if fault.kind == Kind.WRITTEN_NAN:
+    if fault.kind == FaultKind.WRITTEN_NAN:
         return (
             "Replace the constant, or leave its elements out with jnp.where before they are used."
         )
@@ -159,7 +159,7 @@ def for_overflow(fault: Fault, loss_scale: float | None) -> str:
 
 
 def _for_input(fault: Fault) -> str:
-    if fault.kind == Kind.MASK:
+    if fault.kind == FaultKind.MASK:
         return (
             "If this argument is a mask, look for a row that is fully masked, or a label on a "
             "masked logit. Otherwise repair the data where it is made."

@@ -11,7 +11,7 @@ from gradjax.reporting.numerics import blame, jaxprs, masks
 from gradjax.reporting.numerics.execution import Operation
 from gradjax.reporting.numerics.in_numpy import aligned
 from gradjax.reporting.numerics.sites import Site
-from gradjax.reporting.numerics.values import Fault, Kind, Operand, Value, as_real, limit_of
+from gradjax.reporting.numerics.values import Fault, FaultKind, Operand, Value, as_real, limit_of
 
 # These are infinite at a pole if the operand at this place is 0. Otherwise they have overflowed.
 _POLES = {"div": 1, "integer_pow": 0, "pow": 0}
@@ -53,7 +53,7 @@ def spends(event: Event, mask: Fault) -> np.ndarray | bool:
     is_scalar = result.array.ndim == len(operation.devices.shape)
     is_summed = operation.name in jaxprs.SUMS or (is_scalar and operation.name in jaxprs.ADDITIONS)
     is_data = mask.path is not None and operation.name not in masks.APPLY
-    if mask.kind == Kind.MASK and (is_summed or is_data):
+    if mask.kind == FaultKind.MASK and (is_summed or is_data):
         return True
     for operand in operands:
         if mask in operand.faults and (operand.real()[operand.holds(mask)] > 0).any():

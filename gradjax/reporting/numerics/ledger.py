@@ -11,7 +11,7 @@ from gradjax.reporting.numerics.execution import Operation
 from gradjax.reporting.numerics.layers import Layers
 from gradjax.reporting.numerics.peaks import Peaks
 from gradjax.reporting.numerics.sites import Site
-from gradjax.reporting.numerics.values import Fault, Kind, Route, Routes, Value, limit_of
+from gradjax.reporting.numerics.values import Fault, FaultKind, Route, Routes, Value, limit_of
 
 # Gradients that are too large to square have an element above this.
 _HUGE = 2.0**32
@@ -37,7 +37,7 @@ class Ledger:
         self.peaks = Peaks()
         self._layers = Layers()
         self._last_empty_segment: Site | None = None
-        self._mask = self._new(Kind.MASK)
+        self._mask = self._new(FaultKind.MASK)
 
     def argument(self, array: Any, path: str, is_parameter: bool) -> Value:
         """The value of an argument."""
@@ -47,7 +47,9 @@ class Ledger:
         if not np.isfinite(value.largest):
             bad = value.bad()
             is_mask = np.array_equal(bad, np.isneginf(value.real()))
-            fault = self._new(Kind.MASK if is_mask else Kind.BORN, cause="input", path=path)
+            fault = self._new(
+                FaultKind.MASK if is_mask else FaultKind.BORN, cause="input", path=path
+            )
             fault.is_parameter = is_parameter
             fault.mark(array, bad)
             value.faults = {fault: Route.NONE}
@@ -62,7 +64,7 @@ class Ledger:
         is_nan = np.isnan(value.real())
         labels = value.bad() * np.float32(self._mask.label)
         if is_nan.any():
-            fault = self._new(Kind.WRITTEN_NAN, site=site if value.is_constant else None)
+            fault = self._new(FaultKind.WRITTEN_NAN, site=site if value.is_constant else None)
             fault.mark(array, is_nan)
             labels = np.where(is_nan, np.float32(fault.label), labels)
         self._attach(value, np.asarray(labels), {}, Route.NONE)
@@ -107,7 +109,7 @@ class Ledger:
                 _note_use(fault, route, operation, results, site)
         return results
 
-    def _new(self, kind: Kind, **fields: Any) -> Fault:
+    def _new(self, kind: FaultKind, **fields: Any) -> Fault:
         fault = Fault(kind, len(self.faults), **fields)
         self.faults[fault.label] = fault
         return fault
@@ -127,7 +129,7 @@ class Ledger:
             step |= Route.COMPUTED
             step |= Route.PARAMETER if any(x.is_parameter for x in operands) else Route.NONE
         result.is_all_bad = bool(result.bad().all())
-        is_written = any(fault.kind <= Kind.WRITTEN_NAN for fault in routes)
+        is_written = any(fault.kind <= FaultKind.WRITTEN_NAN for fault in routes)
         if blame.has_one_source(operation, operands) and not is_written:
             result.faults = {fault: route | step for fault, route in routes.items()}
         else:
@@ -136,9 +138,9 @@ class Ledger:
                 labels[result.bad()] = max(fault.label for fault in tested)
             self._label_fresh(event, labels)
             for fault, route in routes.items():
-                if operation.name == "select_n" and fault.kind <= Kind.WRITTEN_NAN:
+                if operation.name == "select_n" and fault.kind <= FaultKind.WRITTEN_NAN:
                     self._label_selected(event, labels, fault)
-                elif operation.name not in blame.HAND_ON and fault.kind <= Kind.SPENT_MASK:
+                elif operation.name not in blame.HAND_ON and fault.kind <= FaultKind.SPENT_MASK:
                     self._label_used_mask(event, labels, fault, route)
             passed_on = {fault: route | Route.COMPUTED for fault, route in tested.items()}
             self._attach(result, labels, passed_on | routes, step)
@@ -157,8 +159,8 @@ class Ledger:
         labels[meant] = self._mask.label
         overflows = births.overflows(event)
         is_log_of_zero = operation.name == "log" and not np.isnan(result.real()[fresh]).any()
-        kind = Kind.LOG_OF_ZERO if is_log_of_zero else Kind.BORN
-        self._label_new(event, labels, fresh & ~meant & overflows, Kind.BORN, cause="overflow")
+        kind = FaultKind.LOG_OF_ZERO if is_log_of_zero else FaultKind.BORN
+        self._label_new(event, labels, fresh & ~meant & overflows, FaultKind.BORN, cause="overflow")
         self._label_new(event, labels, fresh & ~meant & ~overflows, kind)
 
     def _label_selected(self, event: Event, labels: np.ndarray, written: Fault) -> None:
@@ -168,13 +170,13 @@ class Ledger:
         causes = [
             fault.label
             for fault, route in event.operands[0].tested.items()
-            if fault.kind > Kind.MASK and not fault.is_internal(route)
+            if fault.kind > FaultKind.MASK and not fault.is_internal(route)
         ]
-        if causes and (written.kind == Kind.WRITTEN_NAN or is_in_gradjax):
+        if causes and (written.kind == FaultKind.WRITTEN_NAN or is_in_gradjax):
             labels[own] = max(causes)
         elif is_in_gradjax and (norm := births.unsquarable_norm(event)):
             fields = {"cause": "overflow", "is_unsquarable": True, "needed": norm}
-            self._label_new(event, labels, own, Kind.BORN, **fields)
+            self._label_new(event, labels, own, FaultKind.BORN, **fields)
 
     def _label_used_mask(self, event: Event, labels: np.ndarray, mask: Fault, route: Route) -> None:
         """A written infinity is no fault, but what arithmetic makes of it may be one."""
@@ -188,14 +190,14 @@ class Ledger:
         if births.multiplies_by_infinity(event):
             # A factor above 65504 becomes an infinite constant in fp16.
             cause = "overflow" if limit_of(event.result.array.dtype) < 1e5 else "invalid"
-            self._label_new(event, labels, is_infinite, Kind.BORN, cause=cause, **fields)
+            self._label_new(event, labels, is_infinite, FaultKind.BORN, cause=cause, **fields)
         else:
             spent = is_infinite & births.spends(event, mask)
-            self._label_new(event, labels, spent, Kind.SPENT_MASK, **fields)
-        self._label_new(event, labels, is_nan, Kind.BORN, **fields)
+            self._label_new(event, labels, spent, FaultKind.SPENT_MASK, **fields)
+        self._label_new(event, labels, is_nan, FaultKind.BORN, **fields)
 
     def _label_new(
-        self, event: Event, labels: np.ndarray, elements: np.ndarray, kind: Kind, **fields: Any
+        self, event: Event, labels: np.ndarray, elements: np.ndarray, kind: FaultKind, **fields: Any
     ) -> None:
         """Makes a new fault of some elements, if there are any."""
         if elements.any():

@@ -19,16 +19,17 @@ from gradjax.core import checks
 from gradjax.core.loss_scale import LossScale
 from gradjax.core.states import find
 from gradjax.core.trees import name_of, named_leaves
+from gradjax.pipeline.guard import GuardState
+from gradjax.pipeline.pipeline import SkipNonfiniteState
 from gradjax.reporting.numerics import jaxprs
 from gradjax.reporting.numerics.execution import is_float
 from gradjax.training.train_state import TrainState
-from gradjax.transforms.guard_state import GuardState, SkipNonfiniteState
 
 _NAMES_OF_PARAMETERS = {"params", "parameters", "weights", "model", "variables"}
 _UNTRACEABLE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError, flax.errors.TraceContextError)
 
 
-class Leaf(NamedTuple):
+class Argument(NamedTuple):
     """An array among the arguments."""
 
     path: str
@@ -52,7 +53,7 @@ class Program:
     """
 
     jaxpr: Any
-    leaves: list[Leaf]
+    leaves: list[Argument]
     result_paths: list[str]
     new_guards: Any
     old_guards: list[GuardState]
@@ -129,7 +130,7 @@ def trace(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
     in_guards = set(map(id, jax.tree.leaves(old_guards)))
     are_parameters = _parameters(paths, arrays, [*names, *kwargs])
     leaves = [
-        Leaf(name_of(path), array, is_parameter, id(given) in in_guards)
+        Argument(name_of(path), array, is_parameter, id(given) in in_guards)
         for path, array, is_parameter, given in zip(
             paths, arrays, are_parameters, flat.arrays, strict=True
         )

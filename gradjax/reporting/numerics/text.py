@@ -10,7 +10,7 @@ import numpy as np
 from gradjax.reporting.numerics import advice
 from gradjax.reporting.numerics.peaks import Peak, share_of_limit
 from gradjax.reporting.numerics.sites import USER, Site
-from gradjax.reporting.numerics.values import Fault, Kind, Operand, limit_of
+from gradjax.reporting.numerics.values import Fault, FaultKind, Operand, limit_of
 from gradjax.reporting.numerics.verdict import Verdict
 
 _WIDTH = 100
@@ -123,11 +123,11 @@ def _what_happened(fault: Fault, verdict: Verdict) -> str:
         return f"The gradients are finite, but too large for the guard to square.{largest}"
     where = "in the backward pass" if verdict.backward else "in the forward pass"
     where = where if fault.owner == USER or verdict.backward else "here"
-    if fault.kind == Kind.WRITTEN_NAN and fault.site and fault.site.is_in_jax:
+    if fault.kind == FaultKind.WRITTEN_NAN and fault.site and fault.site.is_in_jax:
         return "A function of JAX's gives NaN here, to say that it has no result for its operands."
-    if fault.kind == Kind.WRITTEN_NAN and fault.owner not in (USER, None):
+    if fault.kind == FaultKind.WRITTEN_NAN and fault.owner not in (USER, None):
         return "A NaN is written as a constant, to say that something is not valid."
-    if fault.kind == Kind.WRITTEN_NAN:
+    if fault.kind == FaultKind.WRITTEN_NAN:
         return "A NaN is written here as a constant, or held by an array that fn closes over."
     if fault.cause == "overflow":
         return f"The operation {fault.operation} overflows {fault.dtype} {where}."

@@ -17,7 +17,7 @@ from gradjax.reporting.numerics.sites import Site
 _LABELS_OF_A_KIND = 2**21
 
 
-class Kind(enum.IntEnum):
+class FaultKind(enum.IntEnum):
     """What a fault is. An element that has several faults behind it blames the highest kind.
 
     Attributes:
@@ -88,7 +88,7 @@ class Fault:
         opaque: An operation that it went through, whose elements cannot be told apart.
     """
 
-    kind: Kind
+    kind: FaultKind
     number: int
     cause: str = "invalid"
     site: Site | None = None
@@ -116,7 +116,7 @@ class Fault:
     @property
     def label(self) -> int:
         """A number above 0, which is larger for a higher kind, and then for an earlier fault."""
-        if self.kind == Kind.MASK and self.path is None:
+        if self.kind == FaultKind.MASK and self.path is None:
             return 1  # All written infinities are one fault, which comes last.
         return (self.kind + 1) * _LABELS_OF_A_KIND - self.number
 

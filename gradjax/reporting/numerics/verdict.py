@@ -8,13 +8,13 @@ import jax
 import numpy as np
 
 from gradjax.core.trees import decode_names
+from gradjax.pipeline.guard import GuardState
 from gradjax.reporting.numerics import jaxprs
 from gradjax.reporting.numerics.ledger import Ledger
 from gradjax.reporting.numerics.peaks import Peak
 from gradjax.reporting.numerics.program import Program
 from gradjax.reporting.numerics.sites import USER, Site
-from gradjax.reporting.numerics.values import Fault, Kind, Route, Routes, Value
-from gradjax.transforms.guard_state import GuardState
+from gradjax.reporting.numerics.values import Fault, FaultKind, Route, Routes, Value
 
 
 class _Arrival(NamedTuple):
@@ -82,7 +82,7 @@ def judge(program: Program, ledger: Ledger, results: Sequence[Value]) -> Verdict
 
     blamed = {fault.site.line for fault in (*roots, *roots.values()) if fault.site}
     end = origin.number if origin else len(faults)
-    harmless = [f for f in faults[:end] if f.owner == USER and f.kind >= Kind.LOG_OF_ZERO]
+    harmless = [f for f in faults[:end] if f.owner == USER and f.kind >= FaultKind.LOG_OF_ZERO]
     harmless = [fault for fault in harmless if fault.site and fault.site.line not in blamed]
     recovered = _one_for_each_line([f for f in harmless if f.cause == "overflow"])
     overflows = [fault for fault in faults if fault.cause == "overflow"]
@@ -124,7 +124,9 @@ def _arrivals(
         last = max(unsquarable, key=lambda fault: fault.number)
         return [a for a in arrivals if a.fault is last or not a.fault.is_internal(a.route)]
     if is_dropped and not arrivals:
-        return [_Arrival(fault, rejected[fault]) for fault in rejected if fault.kind > Kind.MASK]
+        return [
+            _Arrival(fault, rejected[fault]) for fault in rejected if fault.kind > FaultKind.MASK
+        ]
     return arrivals
 
 
@@ -134,7 +136,7 @@ def _deciding(results: Sequence[tuple[str, Value]]) -> list[tuple[Fault, str]]:
         (fault, path)
         for path, value in results
         for fault, route in value.tested.items()
-        if fault.kind == Kind.BORN and np.isnan(fault.value) and not fault.is_internal(route)
+        if fault.kind == FaultKind.BORN and np.isnan(fault.value) and not fault.is_internal(route)
     ]
 
 
@@ -150,13 +152,13 @@ def _has_dropped(guard: GuardState, old_guards: Sequence[GuardState]) -> bool:
 
 def _spoils(fault: Fault, route: Route, result: Value) -> bool:
     """Whether a fault in a result counts, or is meant to be there."""
-    if fault.kind == Kind.MASK:
+    if fault.kind == FaultKind.MASK:
         return False
-    if fault.kind == Kind.WRITTEN_NAN:
+    if fault.kind == FaultKind.WRITTEN_NAN:
         # JAX's own functions write a NaN to say that they have failed.
         is_failure = fault.site is not None and fault.site.is_in_jax
         return not fault.is_internal(route) and (is_failure or bool(route & Route.COMPUTED))
-    if fault.kind == Kind.SPENT_MASK:
+    if fault.kind == FaultKind.SPENT_MASK:
         if fault.is_internal(route):
             return False
         is_loss = fault.operation in jaxprs.SUMS or result.array.ndim == 0
@@ -169,13 +171,15 @@ def _is_rejected(fault: Fault, route: Route) -> bool:
     """Whether a tested fault counts. gradjax also tests its own statistics, and old values."""
     if fault.is_unsquarable:
         return True
-    is_handed_on = not route & Route.COMPUTED and (fault.path or fault.kind == Kind.WRITTEN_NAN)
-    return fault.kind > Kind.MASK and not is_handed_on and not fault.is_internal(route)
+    is_handed_on = not route & Route.COMPUTED and (
+        fault.path or fault.kind == FaultKind.WRITTEN_NAN
+    )
+    return fault.kind > FaultKind.MASK and not is_handed_on and not fault.is_internal(route)
 
 
 def _precedence(fault: Fault) -> tuple[bool, int]:
     """A written NaN exists from the start, so its place in time says little."""
-    return fault.kind == Kind.WRITTEN_NAN, fault.number
+    return fault.kind == FaultKind.WRITTEN_NAN, fault.number
 
 
 def _root(fault: Fault, faults: Sequence[Fault]) -> Fault:
@@ -188,7 +192,7 @@ def _root(fault: Fault, faults: Sequence[Fault]) -> Fault:
     is_derivative = (site.is_backward and fault.cause == "invalid") or _prepares_derivative(fault)
     for earlier in reversed(faults[: fault.number]):
         other = earlier.site
-        if other is None or other.phase != "forward" or earlier.kind < Kind.LOG_OF_ZERO:
+        if other is None or other.phase != "forward" or earlier.kind < FaultKind.LOG_OF_ZERO:
             continue
         if (other.line, other.scopes, other.iteration) != (site.line, site.scopes, site.iteration):
             continue

@@ -5,22 +5,28 @@ where each new array comes from. Only a plan that loses nothing unasked is carri
 """
 
 import dataclasses
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import optax
 from jax import Array
 
 from gradjax.core import checks
-from gradjax.core.states import with_arrays
-from gradjax.core.trees import Tree
-from gradjax.training.adoption import arrays, batches, carrying, counts, dropping, weights
+from gradjax.core.registry import kind_of
+from gradjax.core.states import fields_of, is_chain, with_arrays
+from gradjax.core.trees import Tree, name_of, some_of
+from gradjax.training.adoption import arrays, batches, carrying, counts, weights
 from gradjax.training.adoption.conversion import Conversion
 from gradjax.training.adoption.matching import match
-from gradjax.training.adoption.parts import Part, leaves_of, parts_of
+from gradjax.training.adoption.parts import Part, leaves_of, parts_of, shown_parameters
 from gradjax.training.adoption.plan import Plan
 from gradjax.training.adoption.report import AdoptionReport, report_of
+
+_USE_CONVERT = (
+    "If the model's layers have other names or shapes now, pass convert=, a function that takes a "
+    "saved tree and a fresh one, and returns the saved values in the form of the fresh."
+)
 
 
 def adopt(
@@ -44,9 +50,9 @@ def adopt(
     `window` keeps its latest values, and a history for other leaves or groups starts again. From
     `skip_nonfinite` to a `TrainState`, the guard carries over and gives `step`.
 
-    An open batch goes on if the parameters and any fp8 state are the same. It is dropped, with a
-    note, if `optax.MultiSteps` takes over from `accumulate`. The other way round, `MultiSteps` must
-    have kept the mean, as it does by default.
+    An open batch goes on if the parameters and any fp8 state are the same, also from `MultiSteps`
+    to `accumulate`, if `MultiSteps` has kept the mean, as it does by default. It cannot go on the
+    other way round.
 
     A new counter starts at the saved run's number of calls, or inside `accumulate` at its number of
     updates. So does a schedule that has moved across `accumulate`, or takes over from
@@ -64,20 +70,22 @@ def adopt(
             state: `"params"`, `"opt_state"` or both, and `"step"` if you have it. Without `"step"`,
             the step is worked out from the optimizer's counters. If `saved` has no parameters,
             build `fresh` with the saved ones.
-        allow_dropped: Dropping parameters, moments or a schedule's count is an error, unless this
-            is true or lists prefixes of their saved paths. Every array of a state that is neither
-            optax's nor gradjax's counts as a moment. The prefix of a parameter covers its moments.
-            Only a listed prefix lets an array go that does not fit, lets all parameters go, or
-            settles an ambiguous match.
+        allow_dropped: Dropping parameters, moments, a schedule's count or an open batch is an
+            error, unless this is true or lists prefixes of their saved paths. So is a new
+            parameter in an Adam that goes on. Every array of a state that is neither optax's nor
+            gradjax's counts as a moment. The prefix of a parameter covers its moments. Only a
+            listed prefix lets an array go that does not fit, lets all parameters go, or settles an
+            ambiguous match.
         convert: For a model whose tree has changed. `convert(saved_tree, fresh_tree)` returns the
-            saved values in the form of the fresh tree. It may move, copy, drop or fill elements,
-            but not compute with them, and should take new elements from the fresh tree. It is
-            called on the parameters and on each tree of their form, such as a moment, and first on
-            marks and on zeros, which show what it does. Its trees are whole, with zeros in the
-            holes of a partition. They hold bare arrays, without the boxes of Flax, and 16-bit ones
-            come as float32 where dtypes differ or there are remainders. It cannot be applied to
-            factored moments, batch statistics, fp8 state or a history for each leaf. If it moves
-            their parameters, `allow_dropped` must cover them.
+            saved values in the form of the fresh tree, so both states must hold the parameters.
+            It may move, copy or drop elements, and take new ones from the fresh tree. It may not
+            compute with them, or choose them by their values. It is called on the parameters and
+            on each tree of their form, such as a moment, and first on two made-up trees, which
+            show what it does. Its trees are whole, with zeros in the holes of a partition. They
+            hold bare arrays, without the boxes of Flax, and 16-bit ones come as float32 where
+            dtypes differ or there are remainders. It cannot be applied to factored moments, batch
+            statistics, fp8 state or a history for each leaf. If it moves their parameters,
+            `allow_dropped` must cover them.
 
     Returns:
         The state, and a report with the lists of paths `kept`, `started` and `dropped`. Its text
@@ -96,8 +104,11 @@ def adopt(
     fresh_parts = parts_of(fresh)
     saved_parts = parts_of(saved, like=fresh_parts)
     _check_is_state(saved_parts)
-    given_up = dropping.given_up(allow_dropped, saved_parts)
-    plan = Plan(fresh_parts, saved_parts, given_up, converts=convert is not None)
+    plan = Plan(fresh_parts, saved_parts, _prefixes(allow_dropped), converts=convert is not None)
+    for part, path, leaf in leaves_of(saved_parts):
+        is_moment = path[1:] and not part.is_train_state
+        if plan.lists(leaf.path) or (is_moment and plan.lists(("params", *path[1:]))):
+            plan.given_up.add(leaf.path)
 
     conversion = None if convert is None else Conversion(convert, plan)
     if conversion:
@@ -110,12 +121,9 @@ def adopt(
     weights.split_remainders(plan)
     weights.note_rounding(plan)
 
-    dropping.check(plan, saved_parts, saved, allows_all=allow_dropped is True)
+    _check_nothing_is_lost(plan, saved_parts, saved)
     ours = {leaf.path: leaf.value for _, _, leaf in leaves_of(fresh_parts)}
-    state = with_arrays(fresh, arrays.placed(plan.values, ours))
-    for text in dict.fromkeys(plan.warnings):
-        warnings.warn(text, stacklevel=2)
-    return state, report_of(plan, saved_parts)
+    return with_arrays(fresh, arrays.placed(plan.values, ours)), report_of(plan, saved_parts)
 
 
 def _continue_run(run: Plan, conversion: Conversion | None) -> None:
@@ -129,6 +137,81 @@ def _continue_run(run: Plan, conversion: Conversion | None) -> None:
         counts.work_out(run, part, sources.get(part))
     weights.rescale_fp8_state(run)
     batches.carry(run, sources)
+
+
+def _prefixes(allow_dropped: Any) -> tuple[str, ...] | bool:
+    if isinstance(allow_dropped, bool):
+        return allow_dropped
+    listed = [allow_dropped] if isinstance(allow_dropped, str) else allow_dropped
+    is_collection = isinstance(listed, (list, tuple, set))
+    if not is_collection or not all(isinstance(prefix, str) for prefix in listed):
+        raise ValueError(
+            "allow_dropped must be True, False or a list of path prefixes such as "
+            f"['params/head'], got {allow_dropped!r}."
+        )
+    return tuple(f"{prefix.strip('/')}/" for prefix in listed)
+
+
+def _check_nothing_is_lost(plan: Plan, saved: list[Part], state: Tree) -> None:
+    """Raises if an essential array is neither used nor given up. `saved` are `state`'s parts."""
+    used = plan.used()
+    lost = {
+        leaf.path: part
+        for part, path, leaf in leaves_of(saved)
+        if part.is_essential(path) or leaf.path in plan.reasons
+        if leaf.path not in used and leaf.path not in plan.given_up
+    }
+    if not lost:
+        return
+    names = some_of(map(name_of, lost))
+    on_keys = _advice_on_keys(state)
+    only_schedules = all(part.is_schedule for part in lost.values())
+    if (on_keys and not used) or (not only_schedules and _is_another_model(plan, saved)):
+        raise ValueError(
+            "No saved parameter has a place in the fresh state, so the run would start from "
+            f"nothing. The saved state has {names}. {on_keys or _USE_CONVERT}"
+        )
+    if plan.allow_dropped is True:
+        return
+    fault = (
+        "The fresh state has no place for these saved parameters, moments or schedule counts: "
+        f"{names}."
+    )
+    has_multiplier = any(map(counts.has_lr_multiplier, plan.fresh))
+    if has_multiplier and only_schedules:
+        raise ValueError(
+            f"{fault} If the lr_multiplier of adaptive_batch takes over from that schedule, it "
+            "goes on from the saved number of calls, and nothing is lost: pass "
+            f"allow_dropped={list(map(name_of, lost))}."
+        )
+    reasons = dict.fromkeys(plan.reasons[path] for path in lost if path in plan.reasons)
+    usual = f"Check that it has the same optimizer and trains the same leaves. {_USE_CONVERT}"
+    raise ValueError(
+        f"{fault} {' '.join(reasons) or on_keys or usual} To go on without them, list prefixes of "
+        "their paths in allow_dropped, or pass allow_dropped=True."
+    )
+
+
+def _is_another_model(plan: Plan, saved: list[Part]) -> bool:
+    """Whether not one parameter has matched, although no `convert` was given."""
+    if plan.converts or any(x.path in plan.sources for part in plan.fresh for x in part.weights):
+        return False
+    # The moments in a partition need not show the whole model.
+    fresh, saved = ([p for p in parts if p.scope is None] for parts in (plan.fresh, saved))
+    ours, theirs = shown_parameters(fresh, saved)
+    return bool(ours) and ours.isdisjoint(theirs)
+
+
+def _advice_on_keys(saved: Tree) -> str | None:
+    """What to do if `saved` is a dict whose keys fit no train state, wrapper or chain."""
+    fields = fields_of(saved) or {}
+    is_known = kind_of(saved, fields) or is_chain(saved, fields)
+    if is_known or {"params", "opt_state"} & set(fields) or not isinstance(saved, Mapping):
+        return None
+    return (
+        f"saved has the keys {list(saved)[:5]}, unlike a train state. Pass the part that fresh "
+        "stands for, or a dict with the keys 'params', 'opt_state' and 'step'."
+    )
 
 
 def _check_is_fresh(fresh: Tree, saved: Tree) -> None:

@@ -1,121 +1,116 @@
 """How far the saved run has come, in calls and in updates, and where fresh counters go on."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+import optax
 
-from gradjax.core.registry import Kind, Rank
 from gradjax.core.sharding.types import on_host
-from gradjax.core.states import Node
 from gradjax.core.trees import name_of
+from gradjax.pipeline.accumulate import BatchCounts
+from gradjax.pipeline.adaptive_batch import AdaptiveBatchState
+from gradjax.pipeline.guard import GuardState
+from gradjax.pipeline.stochastic_rounding import StochasticRoundingState
 from gradjax.training.adoption.parts import Part
 from gradjax.training.adoption.plan import Plan
 
-_ESTIMATED_CALLS = "That holds if all its batches were of one size."
-_UNKNOWN_CALLS = (
-    "That is too few, because the state of optax.MultiSteps does not tell the size of its batches. "
-    "Pass {'opt_state': saved, 'step': calls} as the saved state."
-)
+_COUNTS_CALLS = {AdaptiveBatchState: "accepted_calls", GuardState: "attempted_steps"}
+_COUNTS_UPDATES = {
+    BatchCounts: "batch_updates",
+    optax.MultiStepsState: "gradient_step",
+    StochasticRoundingState: "rounding_steps",
+}
 
 
-class _Progress(NamedTuple):
-    """The calls and the updates of a run.
-
-    Attributes:
-        doubt: If no counter tells the calls, a sentence on how they were worked out.
-    """
-
-    calls: Any
-    updates: Any
-    doubt: str = ""
+def has_lr_multiplier(part: Part) -> bool:
+    """Whether the part holds the count that the `lr_multiplier` of `adaptive_batch` reads."""
+    return part.kind.cls is AdaptiveBatchState
 
 
 def work_out(plan: Plan, part: Part, source: Part | None) -> None:
-    """Sets those counters of a fresh part that cannot simply be taken from its source."""
-    kind = part.kind
-    missing = part.leaves.keys() - (source.leaves if source else ())
-    fields = [field for field in kind.counts_calls + kind.counts_updates if (field,) in missing]
-    if part.is_schedule and _changes_unit(plan, part, source):
-        fields = ["count"]
-    progress = _progress(_near(part, plan.saved)) if fields else None
-    for field in fields:
-        leaf = part.leaves[field,]
-        name = name_of(leaf.path)
-        if progress is None:
-            if field == kind.schedule_count:
-                plan.notes.append(
-                    f"{name} starts at 0, because the saved state has no 'step' or other count."
-                )
-            continue
-        count, unit, doubt = progress.calls, "calls", progress.doubt
-        if part.is_gathered or field in kind.counts_updates:
-            count, unit, doubt = progress.updates, "updates", ""
+    """Sets the counter of a fresh part, if it cannot simply be taken from its source."""
+    saved = [other for other in plan.saved if other.is_near(part)]
+    field = "step" if part.is_train_state else (_COUNTS_CALLS | _COUNTS_UPDATES).get(part.kind.cls)
+    if part.is_schedule and _changes_unit(plan, part, source, saved):
+        field = "count"
+    elif field is None or part.get(field) is None or (source and source.get(field) is not None):
+        return
+    leaf = part.leaves[field,]
+    name = name_of(leaf.path)
+    is_scheduled = part.is_schedule or has_lr_multiplier(part)
+    count, unit = _updates(saved), "updates"
+    if count is None:
+        if is_scheduled:
+            plan.notes.append(
+                f"{name} starts at 0, because the saved state has no 'step' or count."
+            )
+        return
+    is_estimate = False
+    if not part.runs_once_a_batch and part.kind.cls not in _COUNTS_UPDATES:
+        count, unit = _counted_calls(saved), "calls"
+        is_estimate = count is None and any(other.accumulators for other in saved)
+        count = _estimated_calls(saved) if count is None else count
+    if count is None and (is_scheduled or field == "step"):
+        raise ValueError(
+            f"'{name}' counts calls, and the saved optax.MultiSteps does not tell how many it has "
+            "had. Pass {'opt_state': saved, 'step': calls} as the saved state."
+        )
+    if count is not None:
         plan.values[leaf.path] = np.array(np.broadcast_to(count, np.shape(leaf.value)))
-        if field == kind.schedule_count or (doubt and field == "step"):
-            tell = plan.warn if doubt == _UNKNOWN_CALLS else plan.notes.append
-            tell(f"{name} goes on from the saved run's {count} {unit}. {doubt}".strip())
+    if is_scheduled or (is_estimate and field == "step"):
+        doubt = " That holds if all its batches were of one size." if is_estimate else ""
+        plan.notes.append(f"{name} goes on from the saved run's {count} {unit}.{doubt}")
 
 
-def _changes_unit(plan: Plan, schedule: Part, source: Part | None) -> bool:
-    """Whether a schedule takes over from `lr_multiplier`, or has crossed a gathering wrapper."""
-    fresh, saved = _near(schedule, plan.fresh), _near(schedule, plan.saved)
+def _changes_unit(plan: Plan, schedule: Part, source: Part | None, saved: list[Part]) -> bool:
+    """Whether a schedule takes over from `lr_multiplier`, or has crossed an accumulator."""
     if source is None:
-        return any(part.kind.schedule_count and not part.is_schedule for part in saved)
+        return any(map(has_lr_multiplier, saved))
     # In a run that gathers no calls, each call is an update.
-    both_gather = _gatherers(fresh) and _gatherers(saved)
-    return bool(both_gather) and schedule.is_gathered != source.is_gathered
+    fresh = [part for part in plan.fresh if part.is_near(schedule)]
+    both_gather = all(any(part.accumulators for part in parts) for parts in (fresh, saved))
+    return both_gather and schedule.runs_once_a_batch != source.runs_once_a_batch
 
 
-def _progress(saved: list[Part]) -> _Progress | None:
-    """Reads the run's counters, if it has any, and works out what they do not tell."""
-    counters = [part for part in saved if not part.is_gathered]
-    # The counter that a schedule has read comes first, and then the outermost one.
-    counters.sort(key=lambda part: not part.kind.schedule_count)
-    calls = [
-        count - sum(_values([part], lambda kind: [kind.overflows]))
-        for part in counters
-        for count in _values([part], lambda kind: kind.counts_calls)
+def _counted_calls(saved: list[Part]) -> Any:
+    """The calls that did not overflow, if a counter tells them."""
+    parts = [part for part in saved if not part.runs_once_a_batch]
+    overflows = _values(parts, "skipped_steps")
+    counts = [
+        *_values(parts, "accepted_calls"),
+        *(x - y for x, y in zip(_values(parts, "attempted_steps"), overflows, strict=True)),
+        *_values([part for part in parts if part.is_train_state], "step"),
     ]
-    # The last counter of updates is the innermost one.
-    updates = _values(saved, lambda kind: kind.counts_updates)[-1:]
-    gatherers = _gatherers(saved)
-    spikes = _spikes([part for part in saved if part.is_gathered or not gatherers])
-    if calls:
-        return _Progress(calls[0], updates[0] if updates else calls[0] - spikes)
+    return counts[0] if counts else None
 
-    updates = updates or _values(saved, lambda kind: [kind.age or "count"])
-    if not updates:
+
+def _updates(saved: list[Part]) -> Any:
+    """The optimizer's steps, if anything tells them. The innermost counter knows best."""
+    counts = [
+        x for part in saved for field in _COUNTS_UPDATES.values() for x in _values([part], field)
+    ]
+    if counts:
+        return counts[-1]
+    if (calls := _counted_calls(saved)) is not None:
+        return calls - _spikes(saved)
+    ages = [on_host(part.age.value) for part in saved if part.age] + _values(saved, "count")
+    return np.max(ages, axis=0) if ages else None
+
+
+def _estimated_calls(saved: list[Part]) -> Any:
+    """The calls as they follow from the batches, whose size `optax.MultiSteps` does not tell."""
+    if _values(saved, "mini_step"):
         return None
-    done = np.max(updates, axis=0)
-    estimate = done + spikes
-    for node in reversed(gatherers):
-        state = node.seen_as(on_host).state
-        size = node.kind.metrics(state).get("calls_per_update")
-        if size is None or node.kind.gathered is None:
-            return _Progress(done, done, _UNKNOWN_CALLS)
-        estimate = estimate * size + node.kind.gathered(state)[0]
-    return _Progress(estimate, done, _ESTIMATED_CALLS if gatherers else "")
+    calls = _updates(saved) + _spikes(saved)
+    batches = zip(_values(saved, "calls_per_update"), _values(saved, "batch_calls"), strict=True)
+    return next((calls * size + open_calls for size, open_calls in batches), calls)
 
 
-def _values(parts: list[Part], fields: Callable[[Kind], Iterable[Any]]) -> list[np.ndarray]:
-    """The values in those of the parts that have these fields."""
-    found = [part.get(field) for part in parts for field in fields(part.kind)]
-    return [on_host(value) for value in found if value is not None]
-
-
-def _spikes(parts: list[Part]) -> Any:
+def _spikes(saved: list[Part]) -> Any:
     """How many batches were dropped as spikes."""
-    judges = [part.node for part in parts if part.node.rank is Rank.SPIKES]
-    drops = [node.kind.decision(node.state).drops for node in judges if node.kind.decision]
-    counts = [on_host(count) for count in drops if count is not None]
-    return np.max(counts, axis=0) if counts else 0
+    return np.max(_values(saved, "spike_skipped_steps") or [np.int32(0)], axis=0)
 
 
-def _gatherers(parts: list[Part]) -> list[Node]:
-    """The wrappers that gather calls, outermost first."""
-    return list(dict.fromkeys(node for part in parts for node in part.gatherers))
-
-
-def _near(part: Part, parts: list[Part]) -> list[Part]:
-    return [other for other in parts if other.is_near(part)]
+def _values(parts: list[Part], field: str) -> list[np.ndarray]:
+    """The values in those of the parts that have this field."""
+    return [on_host(part.get(field)) for part in parts if part.get(field) is not None]

@@ -11,16 +11,18 @@ from collections.abc import Callable
 from typing import Any
 
 from gradjax.core.trees import Path, name_of, shared_depth
+from gradjax.pipeline.guard import GuardState
 from gradjax.training.adoption.arrays import are_equal, is_counter
 from gradjax.training.adoption.parts import Part, parameters_of
 from gradjax.training.adoption.plan import Plan
+from gradjax.transforms.clipping import ClipState
 
 Pairs = list[tuple[Part, Part]]
 
 # Within one kind and one partition label, these tell parts apart, the most telling first. The
 # name of a field, such as that of an injected schedule, counts. A number in a chain does not.
 _DISTINCTIONS: list[Callable[[Part], Any]] = [
-    lambda part: (part.contents, part.scope, _field_name(part), part.is_gathered),
+    lambda part: (part.contents, part.scope, _field_name(part), part.runs_once_a_batch),
     lambda part: (part.contents, part.scope, _field_name(part)),
     lambda part: (part.contents, part.scope),
     lambda part: part.contents,
@@ -41,25 +43,27 @@ def match(plan: Plan, saved: list[Part]) -> dict[Part, Part]:
         for part, source in pairs:
             sources[part].append(source)
     agreeing = {part: _agreeing(plan, part, own) for part, own in sources.items()}
-    return {part: _merged(agreeing[part]) for part in fresh if agreeing.get(part)}
+    return {part: merged(agreeing[part]) for part in fresh if agreeing.get(part)}
 
 
 def _job(part: Part) -> tuple[str, ...]:
-    """Its kind, and the fields around it whose states have a job of their own."""
-    fields = [(outer, part.place[len(outer.place)]) for outer in part.node.outer]
-    return part.kind.title, *(field for outer, field in fields if field in outer.kind.apart)
+    """Its kind. SAM's inner optimizer and the tracker of `adaptive_batch` are jobs of their own."""
+    fields = [part.path[len(outer.path)] for outer in part.node.outer if outer.kind.cls]
+    return part.kind.title, *(field for field in fields if field in ("adv_state", "steering"))
 
 
 def _within_labels(plan: Plan, fresh: list[Part], saved: list[Part]) -> Pairs:
     """Matches parts that have the same labels. An ambiguous match is an error."""
     pairs: Pairs = []
     for ours, theirs in _grouped(fresh, saved, lambda part: part.labels):
-        if ours[0].kind.is_interchangeable:
-            pairs += zip(ours, theirs, strict=False)
+        if ours[0].node.is_a((GuardState, ClipState)):
+            # The outermost guard has seen every call, and a clip remembers only its last step.
+            outermost_first = sorted(theirs, key=lambda part: len(part.node.outer))
+            pairs += zip(ours, outermost_first, strict=False)
         elif ours[0].is_schedule and _agree(theirs):
             # Schedules that have all counted the same steps need not be told apart.
-            places = range(max(len(ours), len(theirs)))
-            pairs += [(ours[place % len(ours)], theirs[place % len(theirs)]) for place in places]
+            indices = range(max(len(ours), len(theirs)))
+            pairs += [(ours[i % len(ours)], theirs[i % len(theirs)]) for i in indices]
         else:
             wanted = [part for part in theirs if not plan.gives_up(part)]
             pairs += _told_apart(ours, theirs)
@@ -84,7 +88,7 @@ def _refuse_ambiguous(fresh: list[Part], saved: list[Part]) -> None:
     ours, theirs = _rivals(fresh, saved)
     if ours:
         raise ValueError(
-            f"The match is ambiguous: the saved {_places(theirs)} and the fresh {_places(ours)} "
+            f"The match is ambiguous: the saved {_paths(theirs)} and the fresh {_paths(ours)} "
             f"all have the fields {sorted(ours[0].node.fields)}, and nothing tells which continues "
             "which. List the saved paths that you give up in allow_dropped, or keep these "
             "transforms in their places."
@@ -95,7 +99,7 @@ def _rivals(fresh: list[Part], saved: list[Part]) -> tuple[list[Part], list[Part
     """The parts that share parameters with one on the other side, in the order of their places."""
     ours = [part for part in fresh if any(_overlap(part, source) for source in saved)]
     theirs = [source for source in saved if any(_overlap(part, source) for part in fresh)]
-    return sorted(ours, key=lambda part: part.place), sorted(theirs, key=lambda part: part.place)
+    return sorted(ours, key=lambda part: part.path), sorted(theirs, key=lambda part: part.path)
 
 
 def _overlap(fresh: Part, saved: Part) -> bool:
@@ -107,13 +111,13 @@ def _overlap(fresh: Part, saved: Part) -> bool:
 
 def _layout(parts: list[Part]) -> list[Path]:
     """Their places within the smallest chain that holds them all, whatever stands around that."""
-    depth = min(shared_depth(part.place, parts[0].place) for part in parts)
-    return [part.place[depth:] for part in parts]
+    depth = min(shared_depth(part.path, parts[0].path) for part in parts)
+    return [part.path[depth:] for part in parts]
 
 
 def _is_divisible(part: Part) -> bool:
     """Whether the part treats each parameter on its own, as Adam does, and else only counts."""
-    if not part.parameters or part.is_train_state or part.kind.open_batch:
+    if not part.parameters or part.is_train_state or part.open_batch:
         return False
     only_counts = all(is_counter(part.get(*path)) for path in _counts(part))
     return only_counts and all(tree.keys() == part.parameters for tree in part.trees.values())
@@ -149,12 +153,12 @@ def _schedules_across_labels(plan: Plan, fresh: list[Part], saved: list[Part], o
     pairs = []
     served = {part for part, _ in own}
     for source in saved:
-        heirs = [part for part, theirs in own if theirs is source]
+        successors = [part for part, theirs in own if theirs is source]
         for part in fresh:
             if part.labels == source.labels or plan.gives_up(source):
                 continue
-            # A schedule that is added beside an heir is a new one.
-            if heirs and (part in served or any(map(part.is_near, heirs))):
+            # If the saved schedule already has a successor, any further schedule starts at 0.
+            if successors and (part in served or any(map(part.is_near, successors))):
                 continue
             ours, theirs = _steered(part, plan.fresh), _steered(source, plan.saved)
             are_known = ours and theirs
@@ -180,8 +184,8 @@ def _agreeing(plan: Plan, part: Part, sources: list[Part]) -> list[Part]:
     for source in set(sources) - set(agreeing):
         plan.refuse(
             [leaf for path, leaf in source.leaves.items() if source.is_essential(path)],
-            f"The saved {_places(sources)} have counted different steps, so the one at "
-            f"{_places([part])} cannot continue them all. Keep them under separate labels.",
+            f"The saved {_paths(sources)} have counted different steps, so the one at "
+            f"{_paths([part])} cannot continue them all. Keep them under separate labels.",
         )
     return agreeing
 
@@ -196,7 +200,8 @@ def _counts(part: Part) -> list[Path]:
     return [path for path in part.shared if path not in part.settings]
 
 
-def _merged(parts: list[Part]) -> Part:
+def merged(parts: list[Part]) -> Part:
+    """One part with the arrays of all. Where several have one, that of the first stands."""
     leaves = dict(parts[0].leaves)
     for part in parts[1:]:
         for path, leaf in part.leaves.items():
@@ -222,8 +227,8 @@ def _unpaired(fresh: list[Part], saved: list[Part], pairs: Pairs) -> tuple[list[
 
 
 def _field_name(part: Part) -> str | None:
-    return part.place[-1] if part.place and not part.place[-1].isdigit() else None
+    return part.path[-1] if part.path and not part.path[-1].isdigit() else None
 
 
-def _places(parts: list[Part]) -> str:
-    return " and ".join(f"'{name_of(part.place)}'" for part in parts)
+def _paths(parts: list[Part]) -> str:
+    return " and ".join(f"'{name_of(part.path)}'" for part in parts)

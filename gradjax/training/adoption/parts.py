@@ -9,12 +9,30 @@ from typing import Any, NamedTuple
 import numpy as np
 import optax
 
-from gradjax.core.optax_states import SCHEDULE, TRAIN_STATE
-from gradjax.core.registry import Kind, kind_of
+from gradjax.core.loss_scale import LossScale
+from gradjax.core.optax_states import MOMENTS, MULTI_STEPS, SCHEDULE, TRAIN_STATE
+from gradjax.core.registry import Kind, is_from_optax, kind_of
+from gradjax.core.sharding.types import is_readable, on_host
 from gradjax.core.states import Node, arrays_in, fields_of, read, walk
-from gradjax.core.trees import FP8_COLLECTION, Path, Tree, shared_depth
+from gradjax.core.trees import FP8_COLLECTION, Path, Tree, endings, shared_depth
+from gradjax.pipeline.batch import BATCH, Batch
 from gradjax.training.adoption.arrays import is_counter
-from gradjax.transforms.rounding.unprotected import endings
+from gradjax.training.fp8_state import PENDING_FP8
+from gradjax.training.normalizer import NORMALIZER
+from gradjax.transforms.noise.estimate import NoiseScaleState
+
+# The fields that hold the calls of a batch that is not full yet.
+_OPEN_BATCH = {
+    BATCH: Batch._fields,
+    MULTI_STEPS: ("mini_step", "acc_grads"),
+    PENDING_FP8: ("pending_fp8",),
+}
+# The states of optax whose arrays are neither moments nor copies of the parameters.
+_WITHOUT_MOMENTS = (
+    optax.MultiStepsState,
+    optax.InjectStatefulHyperparamsState,
+    optax.ZeroNansState,
+)
 
 
 class Leaf(NamedTuple):
@@ -44,9 +62,9 @@ class Part:
     scope: frozenset[Path] | None = None
 
     @property
-    def place(self) -> Path:
+    def path(self) -> Path:
         """Its path in the whole state."""
-        return self.node.place
+        return self.node.path
 
     @functools.cached_property
     def trees(self) -> dict[Path, dict[Path, Leaf]]:
@@ -55,11 +73,13 @@ class Part:
         for path, leaf in self.leaves.items():
             is_large = len(path) > 1 or (np.ndim(leaf.value) > 0 and not is_counter(leaf.value))
             may_be_tree = is_large and (self.is_essential(path) or self.is_train_state)
-            if path and (path[0] in self.kind.mirrors or may_be_tree):
+            if path and (path[0] in self.kind.param_shaped or may_be_tree):
                 depth = 2 if path[0] == "params" and self._has_paired_params else 1
                 trees[path[:depth]][path[depth:]] = leaf
         # A bare array is such a tree only if the parameters are one array too.
-        sure = {n: tree for n, tree in trees.items() if () not in tree or n[0] in self.kind.mirrors}
+        sure = {
+            n: tree for n, tree in trees.items() if () not in tree or n[0] in self.kind.param_shaped
+        }
         return sure or dict(trees)
 
     @functools.cached_property
@@ -76,12 +96,34 @@ class Part:
     @functools.cached_property
     def settings(self) -> Collection[Path]:
         """The paths of the arrays that come from the program, although the state holds them."""
-        return self.kind.settings(self.node.state) if self.kind.cls else ()
+        node = self.node
+        if node.is_a(LossScale) and node.state.scale_factor == 1:
+            return set(self.leaves)
+        if node.is_a(NoiseScaleState):
+            # Without the setting, the base batch size starts at 0, and the tracker works it out.
+            base = node.state.noise_base_batch_size
+            is_given = is_readable(base) and on_host(base).any()
+            return [("noise_min_variance",), *([("noise_base_batch_size",)] if is_given else [])]
+        if node.is_a(optax.InjectStatefulHyperparamsState):
+            scheduled = node.state.hyperparams_states or {}
+            return [
+                ("hyperparams", name) for name in node.state.hyperparams if name not in scheduled
+            ]
+        return [("ns_coeffs",), ("b1",)] if is_from_optax(self.kind.cls) else []
+
+    @property
+    def age(self) -> Leaf | None:
+        """The count by which an optimizer corrects its moments for having started at zero."""
+        # Lion and Muon use only the direction of their moment, so its size needs no correction.
+        if self.node.is_a((optax.ScaleByLionState, optax.contrib.MuonState)):
+            return None
+        return self.leaves.get(("count",)) or self.leaves.get(("t",))
 
     @property
     def open_batch(self) -> dict[Path, Leaf]:
         """The arrays that hold the calls of a batch that is not full yet."""
-        return {p: leaf for p, leaf in self.leaves.items() if p and p[0] in self.kind.open_batch}
+        fields = _OPEN_BATCH.get(self.kind, ())
+        return {path: leaf for path, leaf in self.leaves.items() if path and path[0] in fields}
 
     @property
     def is_schedule(self) -> bool:
@@ -99,19 +141,20 @@ class Part:
         return not any(node.kind.cls for node in (*self.node.outer, self.node))
 
     @property
-    def gatherers(self) -> list[Node]:
-        """The wrappers that gather calls, of those around it and itself, outermost first."""
-        return [node for node in (*self.node.outer, self.node) if node.kind.gathered]
+    def accumulators(self) -> list[Node]:
+        """The states around it, or its own, that gather calls into a batch."""
+        return list(filter(_gathers_calls, (*self.node.outer, self.node)))
 
     @property
-    def is_gathered(self) -> bool:
-        """Whether it lies inside a wrapper that gathers calls, and so runs once for each batch."""
-        return any(outer.kind.gathered for outer in self.node.outer)
+    def runs_once_a_batch(self) -> bool:
+        """Whether it lies inside an accumulator, and is not a part of that."""
+        nodes = filter(_gathers_calls, self.node.outer)
+        return any(self.path[len(node.path)] in node.kind.inner for node in nodes)
 
     @property
-    def has_figures_by_leaf(self) -> bool:
+    def has_values_by_leaf(self) -> bool:
         """Whether it keeps vectors with one number for each parameter."""
-        return bool(self.kind.reads_each_leaf and self.kind.reads_each_leaf(self.node.state))
+        return bool(self.kind.cls and self.kind.reads_each_leaf(self.node.state))
 
     @property
     def weights(self) -> list[Leaf]:
@@ -139,10 +182,14 @@ class Part:
 
     def is_essential(self, path: Path) -> bool:
         """Whether the array at `path` is a parameter, a moment or the count of a schedule."""
-        if not path or path[0] in self.kind.moments:
+        if self.is_train_state:
+            return path[0] == "params"
+        if self.kind.cls is None or self.kind is NORMALIZER or self.is_schedule:
             return True
-        if self.kind.history is None or path[0] in self.kind.history or path in self.settings:
+        if not is_from_optax(self.kind.cls) or self.node.is_a(_WITHOUT_MOMENTS):
             return False
+        if path[0] in MOMENTS or path in self.settings:
+            return path[0] in MOMENTS
         return len(path) > 1 or np.ndim(self.get(*path)) > 0
 
     def with_leaves(self, leaves: dict[Path, Leaf]) -> "Part":
@@ -189,7 +236,7 @@ def parameters_of(parts: Iterable[Part]) -> frozenset[Path]:
 def shown_parameters(fresh: list[Part], saved: list[Part]) -> tuple[Set[Path], Set[Path]]:
     """The parameters of both states, as their weights or else their moments show them, or none."""
     weights = [
-        {x.path[len(p.place) :] for p in parts if p.is_train_state for x in p.weights}
+        {x.path[len(p.path) :] for p in parts if p.is_train_state for x in p.weights}
         for parts in (fresh, saved)
     ]
     moments = [parameters_of(p for p in parts if not p.weights) for parts in (fresh, saved)]
@@ -197,18 +244,22 @@ def shown_parameters(fresh: list[Part], saved: list[Part]) -> tuple[Set[Path], S
     return (ours, theirs) if ours and theirs else (set(), set())
 
 
-def weights_for(parameters: Iterable[Path], place: Path, parts: list[Part]) -> dict[Path, Leaf]:
-    """The model's arrays that the optimizer at `place` knows by these paths, if there are any."""
+def weights_for(parameters: Iterable[Path], start: Path, parts: list[Part]) -> dict[Path, Leaf]:
+    """The model's arrays that the optimizer at `start` knows by these paths, if there are any."""
     candidates: dict[Path, list[Leaf]] = {path: [] for path in parameters}
     for leaf in (leaf for part in parts for leaf in part.weights):
         for ending in candidates.keys() & endings(leaf.path):
             candidates[ending].append(leaf)
     # Of several models, the nearest is that of this optimizer.
     return {
-        path: min(leaves, key=lambda leaf: (-shared_depth(leaf.path, place), len(leaf.path)))
+        path: min(leaves, key=lambda leaf: (-shared_depth(leaf.path, start), len(leaf.path)))
         for path, leaves in candidates.items()
         if leaves
     }
+
+
+def _gathers_calls(node: Node) -> bool:
+    return node.kind.stage == "accumulator" or node.kind is MULTI_STEPS
 
 
 def _part_at(node: Node) -> Part:
@@ -220,8 +271,8 @@ def _part_at(node: Node) -> Part:
     found = [pair for name, child in own.items() for pair in arrays_in(child, (name,))]
     leaves = {}
     for path, array in found if node.fields else arrays_in(node.source):
-        whole_path = (*node.place, *path)
+        whole_path = (*node.path, *path)
         leaves[path] = Leaf(whole_path, array, (whole_path,))
     partitions = [outer for outer in node.outer if outer.is_a(optax.PartitionState)]
-    labels = tuple(node.place[len(partition.place) + 1] for partition in partitions)
+    labels = tuple(node.path[len(partition.path) + 1] for partition in partitions)
     return Part(node, node.kind, leaves, labels, frozenset(path[1:] for path in leaves if path[1:]))

@@ -1,11 +1,11 @@
 """What `adopt` has decided so far. Each of its steps reads this record and adds to it."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import field
 from typing import Any
 
-from gradjax.core.trees import Path, name_of
+from gradjax.core.trees import Path, name_of, some_of
 from gradjax.training.adoption.arrays import misfit
 from gradjax.training.adoption.parts import Leaf, Part
 
@@ -16,6 +16,7 @@ class Plan:
 
     Attributes:
         saved: The saved parts that are left to be carried over.
+        allow_dropped: The prefixes in that argument, each ending in a slash, or else `True`.
         given_up: The saved arrays that a prefix in `allow_dropped` covers, or that `convert` drops.
         converts: Whether the user has passed `convert`.
         values: The new values, by their fresh paths. All other arrays stay as in the fresh state.
@@ -25,35 +26,33 @@ class Plan:
         origins: For each fresh parameter, the saved ones from which `convert` takes its elements.
         grown: The fresh parameters to which `convert` gives saved elements and others too.
         keeps_leaves: Whether `convert` leaves each parameter in its place, where it may grow.
-        keeps_elements: Whether `convert` does no more than rearrange the elements.
     """
 
     fresh: list[Part]
     saved: list[Part]
-    given_up: set[Path]
+    allow_dropped: tuple[str, ...] | bool
     converts: bool
+    given_up: set[Path] = field(default_factory=set)
     values: dict[Path, Any] = field(default_factory=dict)
     sources: dict[Path, tuple[Path, ...]] = field(default_factory=dict)
     reasons: dict[Path, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
     origins: dict[Path, list[Path]] = field(default_factory=dict)
     grown: set[Path] = field(default_factory=set)
     keeps_leaves: bool = True
-    keeps_elements: bool = True
 
     def runs(self) -> Iterator["Plan"]:
         """Views of the plan: one for each of several train states, and one for all other parts."""
         ours, theirs = (
-            {part.place for part in parts if part.is_train_state}
+            {part.path for part in parts if part.is_train_state}
             for parts in (self.fresh, self.saved)
         )
-        places = sorted(ours & theirs) if len(ours | theirs) > 1 else []
+        paths = sorted(ours & theirs) if len(ours | theirs) > 1 else []
 
         def run_of(part: Part) -> Path | None:
-            return next((place for place in places if part.place[: len(place)] == place), None)
+            return next((path for path in paths if part.path[: len(path)] == path), None)
 
-        for run in [*places, None]:
+        for run in [*paths, None]:
             fresh = [part for part in self.fresh if run_of(part) == run]
             saved = [part for part in self.saved if run_of(part) == run]
             yield dataclasses.replace(self, fresh=fresh, saved=saved)
@@ -69,6 +68,11 @@ class Plan:
     def used(self) -> set[Path]:
         """The saved arrays that are carried over."""
         return {path for paths in self.sources.values() for path in paths}
+
+    def lists(self, path: Path) -> bool:
+        """Whether a prefix in `allow_dropped` covers the path."""
+        prefixes = () if isinstance(self.allow_dropped, bool) else self.allow_dropped
+        return f"{name_of(path)}/".startswith(prefixes)
 
     def gives_up(self, saved: Part) -> bool:
         """Whether the user has given up the whole part."""
@@ -93,7 +97,12 @@ class Plan:
         """Records why these arrays are not carried over."""
         self.reasons |= {leaf.path: reason for leaf in saved}
 
-    def warn(self, note: str) -> None:
-        """Adds a note that is a warning too."""
-        self.notes.append(note)
-        self.warnings.append(note)
+    def tolerate(self, harm: str, fix: str, paths: Collection[Path]) -> None:
+        """Notes a harm to these arrays if `allow_dropped` covers them, and else raises."""
+        uncovered = [path for path in paths if path not in self.given_up and not self.lists(path)]
+        if uncovered and self.allow_dropped is not True:
+            raise ValueError(
+                f"{harm} {fix} To go on all the same, pass allow_dropped=True, or list prefixes "
+                f"of {some_of(map(name_of, uncovered))} in it."
+            )
+        self.notes.append(harm)

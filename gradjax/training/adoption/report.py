@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from gradjax.core.trees import Path, name_of
+from gradjax.training.adoption.carrying import GUARDS_RECORD_OF_LEAVES
 from gradjax.training.adoption.parts import Part, leaves_of
 from gradjax.training.adoption.plan import Plan
 
@@ -33,15 +34,15 @@ class Entry(NamedTuple):
         name = name_of(part.leaves[path].path)
         if part.is_essential(path):
             return cls(name, True, name)
-        field = name_of((*part.place, *path[:1]))
+        field = name_of((*part.path, *path[:1]))
         if part.is_train_state:
             return cls(name, False, field)
-        is_about_leaves = path in part.kind.about_subject
+        is_about_leaves = path in GUARDS_RECORD_OF_LEAVES
         if is_about_leaves and any(leaf.path in carried for leaf in part.leaves.values()):
-            return cls(name, False, f"{name_of(part.place)}: its record of each leaf")
+            return cls(name, False, f"{name_of(part.path)}: its record of each leaf")
         if path in part.settings:
             return cls(name, False, f"{field}: a setting")
-        return cls(name, False, f"{name_of(part.place)}: {part.kind.title}")
+        return cls(name, False, f"{name_of(part.path)}: {part.kind.title}")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,15 +10,18 @@ import numpy as np
 from gradjax.core.fp8 import in_new_loss_scale, is_scaled
 from gradjax.core.loss_scale import LossScale
 from gradjax.core.numerics import widen
+from gradjax.core.registry import is_from_optax
 from gradjax.core.sharding.types import is_readable, on_host
-from gradjax.core.trees import Path, name_of, some_of
+from gradjax.core.trees import Path, has_16_bits, name_of, some_of
+from gradjax.pipeline import formats
+from gradjax.pipeline.guard import GuardState
+from gradjax.pipeline.master_weights import MASTER_WEIGHTS
 from gradjax.training.adoption.arrays import dtype_of
 from gradjax.training.adoption.parts import Leaf, Part, weights_for
 from gradjax.training.adoption.plan import Plan
-from gradjax.transforms.guard_state import GuardState
-from gradjax.transforms.rounding import formats
-from gradjax.transforms.rounding.master_weights import MASTER_WEIGHTS
-from gradjax.transforms.rounding.unprotected import is_narrow
+
+# The fields in which optax's optimizers begin with a copy of the parameters.
+COPIES = {"z", "x0", "params0", "init_params", "init_particles", "cache"}
 
 
 def join_remainders(plan: Plan) -> None:
@@ -27,11 +30,11 @@ def join_remainders(plan: Plan) -> None:
     joined: dict[Path, Leaf] = {}
     for part in _masters(plan.saved):
         new_dtypes = defaultdict(set)
-        ours = weights_for(plan.origins or part.parameters, part.place, plan.fresh)
+        ours = weights_for(plan.origins or part.parameters, part.path, plan.fresh)
         for path, weight in ours.items():
             for origin in plan.origins_of(path):
                 new_dtypes[origin].add(dtype_of(weight.value))
-        for path, weight in weights_for(part.parameters, part.place, plan.saved).items():
+        for path, weight in weights_for(part.parameters, part.path, plan.saved).items():
             if joins_all or new_dtypes[path] - {dtype_of(weight.value)}:
                 remainder = part.leaves["remainders", *path]
                 exact = jax.jit(formats.join)(widen(weight.value), remainder.value)
@@ -46,7 +49,7 @@ def join_remainders(plan: Plan) -> None:
 def split_remainders(plan: Plan) -> None:
     """Keeps the bits that a fresh 16-bit weight has no room for in its remainder."""
     for part in _masters(plan.fresh):
-        for path, weight in weights_for(part.parameters, part.place, plan.fresh).items():
+        for path, weight in weights_for(part.parameters, part.path, plan.fresh).items():
             dtype = dtype_of(weight.value)
             if weight.path in plan.sources and dtype_of(plan.values[weight.path]) != dtype:
                 exact = jnp.float32(plan.values[weight.path])
@@ -61,7 +64,7 @@ def note_rounding(plan: Plan) -> None:
     rounded = [
         name_of(path)
         for path, weight in plan.fresh_weights().items()
-        if path in plan.sources and is_narrow(weight)
+        if path in plan.sources and has_16_bits(weight)
         if dtype_of(plan.values[path]) != dtype_of(weight)
     ]
     if rounded:
@@ -74,9 +77,9 @@ def note_rounding(plan: Plan) -> None:
 def start_copies(plan: Plan) -> None:
     """Gives the adopted weights to an optimizer that starts now, and begins with a copy of them."""
     for part in plan.fresh:
-        for field in part.kind.copies:
+        for field in COPIES if is_from_optax(part.kind.cls) else ():
             copy = part.trees.get((field,), {})
-            for path, weight in weights_for(copy, part.place, plan.fresh).items():
+            for path, weight in weights_for(copy, part.path, plan.fresh).items():
                 if weight.path in plan.values:
                     plan.values.setdefault(copy[path].path, plan.values[weight.path])
 

@@ -68,7 +68,7 @@ def reset_adam(state: Tree) -> Tree:
         >>> int(optax.tree.get(gradjax.reset_adam(state), "count"))
         0
     """
-    arrays = [pair for node in _adams(state) for pair in arrays_in(node.source, node.place)]
+    arrays = [pair for node in _adams(state) for pair in arrays_in(node.source, node.path)]
     return with_arrays(state, {path: jnp.zeros_like(array) for path, array in arrays})
 
 

@@ -4,18 +4,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from flax import struct
 from jax import Array, lax
 
 from gradjax.core import checks
 from gradjax.core.numerics import float32
 from gradjax.core.prefix import UNGROUPED
-from gradjax.core.registry import Flow, declare
-from gradjax.core.sharding.types import is_readable, on_host
+from gradjax.core.registry import declare
 from gradjax.core.states import Node, read, walk
-from gradjax.core.trees import Path, Scalar, Tree, name_of
-from gradjax.transforms.wrapping.order import changer_before
+from gradjax.core.trees import Scalar, Tree
 
 # From this progress on, float32 rounds a gain by more than 0.02%.
 _LONG_RUN = 2.0**12
@@ -148,8 +145,8 @@ class SteeringNoiseState(NoiseScaleState):
 
 
 def is_steering(node: Node) -> bool:
-    """Whether the node is such a tracker. A restored one has no class, and its place tells."""
-    return node.is_a(SteeringNoiseState) or node.place[-1:] == ("steering",)
+    """Whether the node is such a tracker. A restored one has no class, and its path tells."""
+    return node.is_a(SteeringNoiseState) or node.path[-1:] == ("steering",)
 
 
 def _metrics(state: NoiseScaleState) -> dict[str, Array]:
@@ -158,41 +155,14 @@ def _metrics(state: NoiseScaleState) -> dict[str, Array]:
     return values | {f"noise_scale/{name}": state.estimate([name]).noise_scale for name in groups}
 
 
-def _warning(node: Node) -> str | None:
-    if any(outer.is_a(optax.MultiStepsState) for outer in node.outer):
-        return (
-            "The noise scale is tracked inside optax.MultiSteps, which shows it the samples and "
-            "the size of only the last call of each batch. Its gain, its progress and any "
-            "consecutive estimate will be wrong. Use gradjax.accumulate(tx, every) instead."
-        )
-    changer = None if node.state.noise_previous is None else changer_before(node)
-    if changer is None:
-        return None
-    return (
-        f"The clip or optimizer whose state is at '{name_of(changer.place)}' gets the gradients "
-        "before consecutive=True compares them. Unless it only measures, the noise scale will be "
-        "wrong. Put track_noise_scale first in the chain, or the chain inside adascale."
-    )
-
-
-def _settings(state: NoiseScaleState) -> list[Path]:
-    # Without the setting, the base batch size starts at 0, and the tracker works it out.
-    base = state.noise_base_batch_size
-    is_given = is_readable(base) and on_host(base).any()
-    return [("noise_min_variance",), *([("noise_base_batch_size",)] if is_given else [])]
-
-
 declare(
     NoiseScaleState,
     "the noise estimate",
-    mirrors=("noise_previous",),
+    param_shaped=("noise_previous",),
     dicts=("noise_sqr_norm", "noise_variance"),
     optional=("noise_previous",),
-    warning=_warning,
-    flow=Flow.PASSES,
     metrics=_metrics,
-    settings=_settings,
-    subject="noise_variance",
+    keeps_gradients=True,
 )
 
 

@@ -16,8 +16,8 @@ from gradjax.core.numerics import all_finite, divide, float32, forgotten, widen
 from gradjax.core.prefix import Prefix, group_name, is_function, per_leaf
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.trees import Path, Scalar, Tree, differentiated, gradients, map_gradients
+from gradjax.transforms import context
 from gradjax.transforms.noise.estimate import NoiseScaleState
-from gradjax.transforms.wrapping import context
 
 _NO_SAMPLES = """The noise scale needs two or more samples of the gradient, and {reason}. Either
 - take them within a step: pass stats= from gradjax.value_and_grad(loss_fn, microbatches=2) \

@@ -1,6 +1,5 @@
 """The transforms that track the gradient noise scale and act on it."""
 
-import warnings
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -9,14 +8,13 @@ from jax import Array
 
 from gradjax.core import checks
 from gradjax.core.numerics import float32, multiply
-from gradjax.core.registry import Flow, Rank, declare
+from gradjax.core.optax_states import with_extra_args
+from gradjax.core.registry import declare
 from gradjax.core.sharding.layout import Layout
-from gradjax.core.states import Node, walk
 from gradjax.core.trees import Path, Scalar, Tree, map_gradients
+from gradjax.transforms.arrangement import check_optimizer
 from gradjax.transforms.noise.estimate import NoiseScaleState
 from gradjax.transforms.noise.tracker import Tracker
-from gradjax.transforms.wrapping import order
-from gradjax.transforms.wrapping.wrapper import with_extra_args
 
 
 class AdaScaleState(NamedTuple):
@@ -27,25 +25,13 @@ class AdaScaleState(NamedTuple):
     inner_state: Tree
 
 
-def _around_a_wrapper(node: Node) -> str | None:
-    harms = {
-        Rank.BATCH: "The gain is then that of a single call, and not of the batch.",
-        Rank.LAYERS: "The norms of updates that it reports then lack the gain.",
-    }
-    for inner in filter(None, (inner.kind.order for inner in walk(node.inside))):
-        if inner.rank in harms:
-            return order.stands_inside(inner.name, "adascale", harms[inner.rank])
-    return None
-
-
 declare(
     AdaScaleState,
     "the gain of adascale",
     inner=("inner_state",),
     parts=("tracker",),
-    warning=_around_a_wrapper,
-    flow=Flow.WRAPS,
     metrics=lambda state: {"gain": state.adascale_gain},
+    keeps_gradients=True,
 )
 
 
@@ -137,17 +123,15 @@ def adascale(
     tracker = Tracker(decay, layout, groups, base_batch_size, consecutive, batch_size, min_variance)
     inner = with_extra_args(tx)
 
-    def start(params: Tree) -> AdaScaleState:
-        return AdaScaleState(tracker.init(params), jnp.ones((), jnp.float32), inner.init(params))
-
     def init(params: Tree) -> AdaScaleState:
         if isinstance(params, optax.LookaheadParams):
-            warnings.warn(
-                "adascale cannot scale the updates of optax.lookahead, and only measures here. "
-                "Leave one of the two out.",
-                stacklevel=2,
+            raise ValueError(
+                "adascale cannot scale the updates of optax.lookahead. Put adascale around the "
+                "fast optimizer instead: optax.lookahead(gradjax.adascale(optimizer, ...), ...)."
             )
-        return order.checked_start(start, params)
+        state = AdaScaleState(tracker.init(params), jnp.ones((), jnp.float32), inner.init(params))
+        check_optimizer(state)
+        return state
 
     def update(
         updates: Tree, state: Tree, params: Tree = None, **extra_args: Any

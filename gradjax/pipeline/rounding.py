@@ -1,0 +1,112 @@
+"""What both stages for 16-bit parameters do: run the optimizer in float32, and round its step."""
+
+import abc
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from gradjax.core.numerics import widen
+from gradjax.core.optax_states import moments_in
+from gradjax.core.states import arrays_in, find, read
+from gradjax.core.trees import (
+    Leaves,
+    Path,
+    Tree,
+    endings,
+    gradients,
+    has_16_bits,
+    name_of,
+    with_leaves,
+)
+from gradjax.pipeline.call import Call
+from gradjax.pipeline.pipeline import Stages
+
+# Takes the optimizer's state and the parameters, and returns the updates and the new state.
+Update = Callable[[Tree, Tree], tuple[Tree, Tree]]
+
+ADVICE = (
+    "An update below about 0.3% of a weight is lost in bfloat16, and one below 0.04% in float16. "
+    "Wrap the optimizer in gradjax.master_weights or gradjax.stochastic_rounding, or keep the "
+    "parameters in float32."
+)
+
+
+class Rounding(abc.ABC):
+    """A stage whose updates lead from each 16-bit parameter exactly to its next value."""
+
+    name: str
+
+    @abc.abstractmethod
+    def start(self, tx: Any, params: Tree) -> tuple[Any, Tree]:
+        """The first states of this stage and of the optimizer."""
+
+    @abc.abstractmethod
+    def widened(self, state: Stages, params: Tree) -> Leaves:
+        """The 16-bit parameters in float32, as the optimizer is to see them."""
+
+    @abc.abstractmethod
+    def rounded(self, state: Stages, batch: Call, exact: Leaves) -> tuple[Leaves, Any]:
+        """The next values of the 16-bit parameters, still in float32, and this stage's state."""
+
+    def optimized(
+        self, state: Stages, batch: Call, update: Callable[[Tree], Any], tx: Any
+    ) -> tuple[Tree, Tree]:
+        """The updates and the new state of the optimizer, which `update` gives for a state."""
+        return update(state.optimizer)
+
+    def step(self, state: Stages, batch: Call, update: Update, tx: Any) -> tuple[Tree, Any, Tree]:
+        """The rounded updates, and the new states of this stage and of the optimizer."""
+        if batch.params is None and gradients(batch.grads):
+            raise ValueError(
+                f"{self.name} needs the parameters: call tx.update(grads, state, params)."
+            )
+        weights = leaves_in_16_bits(batch.params)
+        before = self.widened(state, batch.params)
+        params = with_leaves(batch.params, before)
+        updates, optimizer = self.optimized(state, batch, lambda own: update(own, params), tx)
+        steps = gradients(updates)
+        exact = {path: before[path] + widen(steps[path]) for path in steps if path in weights}
+        after, rounding = self.rounded(state, batch, exact)
+
+        def change(new: Array, old: Array) -> Array:
+            # An infinite parameter that stays as it is must not turn into NaN.
+            return jnp.where(new == old, 0.0, new - old)
+
+        changes = {path: change(new, widen(weights[path])) for path, new in after.items()}
+        return with_leaves(updates, changes), rounding, optimizer
+
+
+def leaves_in_16_bits(params: Tree) -> Leaves:
+    """The 16-bit parameters, by path."""
+    return {path: leaf for path, leaf in gradients(params).items() if has_16_bits(leaf)}
+
+
+def in_float32(params: Tree) -> Tree:
+    """The parameters, with the 16-bit ones cast to float32."""
+    return with_leaves(params, {path: widen(x) for path, x in leaves_in_16_bits(params).items()})
+
+
+def warn_if_unprotected(state: Stages, params: Tree) -> None:
+    """Warns if the pipeline with this state would round the updates of `params` away."""
+    leaves = dict(arrays_in(params))
+    if paths := unprotected(state, leaves):
+        others = f" and {len(paths) - 1} others" if len(paths) > 1 else ""
+        warnings.warn(
+            f"The parameter '{name_of(paths[0])}'{others} will be trained in "
+            f"{leaves[paths[0]].dtype}, where small updates are rounded away. {ADVICE}",
+            stacklevel=6,
+        )
+
+
+def unprotected(state: Stages, params: Mapping[Path, Any]) -> list[Path]:
+    """Those of `params` that the pipeline trains in 16 bits without a rounding stage."""
+    paths = [] if state.rounding else [path for path in params if has_16_bits(params[path])]
+    if not paths or not find(state.optimizer, optax.PartitionState):
+        return paths
+    # Only its moments show that a leaf in a partition is trained. A frozen one has none.
+    trained = {path for _, path, _ in moments_in(read(state.optimizer))}
+    return [path for path in paths if not trained.isdisjoint(endings(path))]

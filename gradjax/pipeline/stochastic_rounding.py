@@ -1,0 +1,276 @@
+"""Training 16-bit parameters by rounding each step at random, without bias."""
+
+import dataclasses
+import functools
+import math
+import zlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+from jax.extend import core
+
+from gradjax.core import checks
+from gradjax.core.numerics import widen
+from gradjax.core.registry import declare
+from gradjax.core.sharding import collectives
+from gradjax.core.trees import (
+    Leaves,
+    Path,
+    Tree,
+    endings,
+    gradients,
+    has_16_bits,
+    name_of,
+    named_leaves,
+    with_leaves,
+)
+from gradjax.pipeline import formats
+from gradjax.pipeline.call import Call
+from gradjax.pipeline.pipeline import Pipeline, Stages
+from gradjax.pipeline.rounding import Rounding, in_float32, leaves_in_16_bits
+
+# The multipliers of the hash "lowbias32" (Chris Wellons, 2018).
+_FIRST = np.uint32(0x7FEB352D)
+_SECOND = np.uint32(0x846CA68B)
+
+
+class StochasticRoundingState(NamedTuple):
+    """The state of `stochastic_rounding`.
+
+    Attributes:
+        rounding_steps: The steps so far. It wraps around, so that the noise never stands still.
+    """
+
+    rounding_steps: Array
+    inner_state: Tree
+
+
+declare(
+    StochasticRoundingState,
+    "the count of stochastic_rounding",
+    stage="rounding",
+    wrapper="stochastic_rounding",
+)
+
+
+def stochastic_rounding(
+    tx: optax.GradientTransformation, *, state_dtype: Any = None, seed: int = 0
+) -> optax.GradientTransformationExtraArgs:
+    """Trains 16-bit parameters with no further memory (Ozkara et al., 2025, arXiv 2502.20566).
+
+    A small step that is added to a bfloat16 weight is rounded away. This wrapper runs `tx` in
+    float32, and rounds each new weight up or down at random, such that its mean is exact. Wider
+    leaves pass through.
+
+    The noise is a hash of the seed, the step, the leaf's path and the element's index. Replicas
+    therefore round alike, and a resumed run is the same bit for bit.
+
+    `update` needs `params`. Its updates are float32, and `optax.apply_updates` turns them into the
+    intended 16-bit values. Nothing may change them afterwards, so schedules and weight decay go
+    into `tx`.
+
+    Args:
+        tx: The whole optimizer, with any clipping. It sees float32 parameters and gradients.
+        state_dtype: With `jnp.bfloat16`, the arrays that `tx` keeps in the shape of a 16-bit
+            parameter are stored and rounded in the same way. AdamW then takes 6 bytes for each
+            parameter, the weight included.
+        seed: A whole number from 0 to 2**32 - 1.
+
+    Examples:
+        >>> tx = gradjax.stochastic_rounding(optax.sgd(0.001))
+        >>> weights = jnp.ones(100_000, jnp.bfloat16)
+        >>> updates, _ = tx.update(weights, tx.init(weights), weights)
+        >>> print(f"{optax.apply_updates(weights, updates).astype(jnp.float32).mean():.4f}")
+        0.9990
+    """
+    if state_dtype not in (None, jnp.bfloat16, jnp.float32, "bfloat16", "float32"):
+        raise ValueError(
+            f"state_dtype must be jnp.bfloat16, or None for float32, got {state_dtype!r}. No other "
+            "16-bit type has the range that squared gradients need."
+        )
+    fix = "Pass a number such as 0, and not a random key."
+    checks.require(
+        "seed",
+        seed,
+        lambda x: 0 <= x < 2**32 and x.is_integer(),
+        "a whole number from 0 to 2**32 - 1",
+        fix,
+    )
+    rounds_moments = state_dtype is not None and jnp.dtype(state_dtype) == jnp.bfloat16
+    rounding = StochasticRounding(rounds_moments, seed)
+    return Pipeline.of(tx).with_stage(rounding=rounding).transformation()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class StochasticRounding(Rounding):
+    """The settings of `stochastic_rounding`, and its rule."""
+
+    name = "stochastic_rounding"
+    rounds_moments: bool
+    seed: Any
+
+    def start(self, tx: Any, params: Tree) -> tuple[Any, Tree]:
+        """A count of 0, and the optimizer's state with its moments in `state_dtype`."""
+        optimizer = tx.init(in_float32(params))
+        leaves = gradients(optimizer)
+        stored = {
+            path: leaves[path].astype(jnp.bfloat16) for path in self._moments(params, optimizer)
+        }
+        return StochasticRoundingState(jnp.zeros((), jnp.uint32), None), with_leaves(
+            optimizer, stored
+        )
+
+    def widened(self, state: Stages, params: Tree) -> Leaves:
+        """The 16-bit parameters, cast to float32."""
+        return {path: widen(leaf) for path, leaf in leaves_in_16_bits(params).items()}
+
+    def optimized(
+        self, state: Stages, batch: Call, update: Callable[[Tree], Any], tx: Any
+    ) -> tuple[Tree, Tree]:
+        """The optimizer's step, with the moments that `state_dtype` asks for rounded at random."""
+        updates, optimizer = self._with_stored_moments(state, batch, update)
+        self._check_saved_dtypes(tx, batch.params, state.optimizer, optimizer)
+        return updates, optimizer
+
+    def _check_saved_dtypes(self, tx: Any, params: Tree, old_state: Tree, new_state: Tree) -> None:
+        """Flax restores the saved dtypes, and the guard keeps them by rounding to the nearest."""
+        old = dict(named_leaves(old_state))
+        new = dict(named_leaves(new_state))
+        changed = [path for path in old if has_16_bits(old[path]) != has_16_bits(new.get(path))]
+        if not changed:
+            return
+        # An optimizer may itself widen an array that it has started in 16 bits.
+        fresh = dict(named_leaves(jax.eval_shape(lambda: self.start(tx, params)[1])))
+        for path in changed:
+            if has_16_bits(old[path]) != has_16_bits(fresh[path]):
+                raise ValueError(
+                    f"The state holds '{name_of(path)}' in {old[path].dtype}, but this program "
+                    f"keeps it in {fresh[path].dtype}. If state_dtype has changed since the state "
+                    "was saved, use gradjax.adopt(fresh_state, saved_state)."
+                )
+
+    def _with_stored_moments(
+        self, state: Stages, batch: Call, update: Callable[[Tree], Any]
+    ) -> Any:
+        owners = self._moments(batch.params, state.optimizer)
+        if not owners:
+            return update(state.optimizer)
+        noise = self._noise(state, batch, {("state", *path): owners[path] for path in owners})
+        in_bfloat16 = {}
+
+        def stored(path: Path, x: Array) -> Array:
+            if path not in owners:
+                return x
+            rounded = formats.at_random(widen(x), jnp.bfloat16, noise(("state", *path), x.shape))
+            in_bfloat16[path] = rounded.astype(jnp.bfloat16)
+            return in_bfloat16[path].astype(x.dtype)
+
+        old = gradients(state.optimizer)
+        wide = with_leaves(state.optimizer, {path: widen(old[path]) for path in owners})
+        updates, optimizer = _with_stored_results(lambda: update(wide), stored)
+        # A moment that `tx` has left as it was needs no rounding.
+        new = gradients(optimizer)
+        moments = {path: in_bfloat16.get(path, new[path].astype(jnp.bfloat16)) for path in owners}
+        return updates, with_leaves(optimizer, moments)
+
+    def rounded(self, state: Stages, batch: Call, exact: Leaves) -> tuple[Leaves, Any]:
+        """Each weight rounded up or down at random, and the count of steps."""
+        stored = leaves_in_16_bits(batch.params)
+        noise = self._noise(state, batch, {path: path for path in exact})
+        weights = {
+            path: formats.at_random(x, stored[path].dtype, noise(path, x.shape))
+            for path, x in exact.items()
+        }
+        return weights, StochasticRoundingState(state.rounding.rounding_steps + 1, None)
+
+    def _noise(
+        self, state: Stages, batch: Call, owners: dict[Path, Path]
+    ) -> Callable[[Path, tuple[int, ...]], Array]:
+        """This step's noise for some named arrays, each of which is split as its owner is."""
+        axes = batch.layout.axes(batch.params)
+        indices = {name: index for index, name in enumerate(owners)}
+        names = np.array([zlib.crc32(name_of(name).encode()) for name in owners], np.uint32)
+        key = _hashed(_hashed(jnp.asarray(self.seed, jnp.uint32)) + state.rounding.rounding_steps)
+        keys = _hashed(key ^ names)
+        # Without the barrier, XLA would work out the keys again in the loop over each leaf.
+        offsets, salts = lax.optimization_barrier((keys, _hashed(keys) | 1))
+
+        def noise(name: Path, shape: tuple[int, ...]) -> Array:
+            # The shards of one leaf must differ in their noise, and its replicas must not.
+            shard = collectives.index(axes[owners[name]]).astype(jnp.uint32)
+            salt = salts[indices[name]]
+            first = shard * np.uint32(math.prod(shape) % 2**32)
+            return _random_bits(offsets[indices[name]] + first * salt, salt, shape)
+
+        return noise
+
+    def _moments(self, params: Tree, optimizer: Tree) -> dict[Path, Path]:
+        """The arrays that are stored in bfloat16, each with the parameter whose shape it has."""
+        weights = leaves_in_16_bits(params)
+        paths = gradients(params).keys()
+        found = {}
+        for path, leaf in gradients(optimizer).items() if self.rounds_moments else ():
+            owner = next((end for end in endings(path) if end in paths), None)
+            # Where the parameters are one scalar, no path tells a moment from a hyperparameter.
+            if owner in weights and leaf.shape == weights[owner].shape and (owner or leaf.ndim):
+                found[path] = owner
+        return found
+
+
+def _with_stored_results(
+    function: Callable[[], tuple[Tree, Tree]], stored: Callable[[Path, Array], Array]
+) -> tuple[Tree, Tree]:
+    """Runs a function that gives updates and a state, and applies `stored` to the state's leaves.
+
+    Each leaf is replaced as soon as it is computed, so the updates follow from the stored moments.
+    If they followed from the exact ones, XLA would keep a float32 copy of every moment.
+    """
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)()
+    jaxpr = closed.jaxpr
+    state_paths = [path for path, _ in named_leaves(shapes[1], is_leaf=None)]
+    first = len(jaxpr.outvars) - len(state_paths)
+    outputs = zip(jaxpr.outvars[first:], state_paths, strict=True)
+    paths = {variable: path for variable, path in outputs if isinstance(variable, core.Var)}
+    values: dict[Any, Any] = dict(zip(jaxpr.constvars, closed.consts, strict=True))
+
+    def read(variable: Any) -> Any:
+        return variable.val if isinstance(variable, core.Literal) else values[variable]
+
+    for equation in jaxpr.eqns:
+        primitive = equation.primitive
+        with equation.ctx.manager:
+            keywords = primitive.get_bind_params(equation.params)
+            result = primitive.bind(*map(read, equation.invars), **keywords)
+        results = result if primitive.multiple_results else [result]
+        for variable, value in zip(equation.outvars, results, strict=True):
+            values[variable] = stored(paths[variable], value) if variable in paths else value
+    return jax.tree.unflatten(jax.tree.structure(shapes), list(map(read, jaxpr.outvars)))
+
+
+def _mixed(x: Array) -> Array:
+    """The hash without its last step, which changes only the lower bits."""
+    x = (x ^ (x >> 16)) * _FIRST
+    return (x ^ (x >> 15)) * _SECOND
+
+
+def _hashed(x: Array) -> Array:
+    x = _mixed(x)
+    return x ^ (x >> 16)
+
+
+@functools.partial(jax.jit, static_argnums=2, inline=True)
+def _random_bits(offset: Array, salt: Array, shape: tuple[int, ...]) -> Array:
+    """Random bits for each element, of which the upper ones are the best.
+
+    This costs three multiplications a value, and `jax.random.bits` several times the whole update.
+    """
+    index = jnp.zeros(shape, jnp.uint32)
+    for axis, size in enumerate(shape):
+        index = index * np.uint32(size) + lax.broadcasted_iota(jnp.uint32, shape, axis)
+    # With the salt as its stride, the noise of one step is no shifted copy of another's.
+    return _mixed(index * salt + offset)

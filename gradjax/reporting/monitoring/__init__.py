@@ -1,1 +1,0 @@
-"""`monitor`: the wrapper, the way from the devices to the host, and what the host then does."""

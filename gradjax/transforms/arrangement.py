@@ -1,0 +1,103 @@
+"""Refusing, at `init`, an optimizer whose transforms are arranged so as to give wrong numbers."""
+
+import jax
+import numpy as np
+import optax
+
+from gradjax.core.registry import is_from_optax
+from gradjax.core.states import Node, read, walk
+from gradjax.core.trees import Tree, is_inexact, name_of
+from gradjax.transforms.noise.estimate import NoiseScaleState
+
+# The options of gradjax's transforms that may be a function of the gradients.
+_OPTIONS_BY_LEAF = ("exclude", "groups", "kinds", "stacked", "weights")
+# The combinators that can hide a wrapper, by a field of their states.
+_COMBINATORS = {
+    "mini_step": "optax.MultiSteps",
+    "inner_states": "optax.partition",
+    "hyperparams": "optax.inject_hyperparams",
+    "adascale_gain": "gradjax.adascale",
+    "notfinite_count": "optax.apply_if_finite",
+}
+_REQUIRED_ARGUMENTS = {"accumulate": ", every", "adaptive_batch": ", max_every=..."}
+
+
+def check_optimizer(state: Tree) -> None:
+    """Raises if a part of the optimizer with this state stands where it cannot work."""
+    nodes = list(walk(read(state)))
+    for node in nodes:
+        if node.kind.wrapper and isinstance(node.source, node.kind.cls):
+            raise ValueError(_hidden_wrapper(node))
+    for index, node in enumerate(nodes):
+        if node.is_a(NoiseScaleState):
+            _check_tracker(node, nodes[:index])
+        if node.is_a(optax.InjectStatefulHyperparamsState):
+            _check_injected(node)
+
+
+def _hidden_wrapper(node: Node) -> str:
+    """The error for a wrapper inside the optimizer, with the line that moves it out."""
+    wrapper = node.kind.wrapper
+    around = [_COMBINATORS[f] for outer in node.outer for f in _COMBINATORS if f in outer.fields]
+    if node.path and node.path[0].isdecimal():
+        around.insert(0, "optax.chain")
+    optimizer = f"{around[0]}(...)" if around else "optimizer"
+    advice = ""
+    if "optax.MultiSteps" in around:
+        advice = " Let gradjax.accumulate take the place of optax.MultiSteps."
+        is_accumulator = node.kind.stage == "accumulator"
+        optimizer = "optimizer" if is_accumulator else "gradjax.accumulate(optimizer, every)"
+    if node.kind.stage == "guard":
+        advice += " A gradjax.TrainState has its own guard, so with one, just leave this one out."
+    return (
+        f"{wrapper} is hidden inside {around[-1] if around else 'another transform'}. A wrapper "
+        "must see the gradients before any transform changes them, and decide about the whole "
+        f"step.{advice} Move it out, and put everything else inside it:\n"
+        f"    tx = gradjax.{wrapper}({optimizer}{_REQUIRED_ARGUMENTS.get(str(wrapper), '')})\n"
+        "gradjax.adopt(fresh_state, saved_state) opens the checkpoints of the old arrangement."
+    )
+
+
+def _check_tracker(tracker: Node, earlier: list[Node]) -> None:
+    if any(outer.is_a(optax.MultiStepsState) for outer in tracker.outer):
+        raise ValueError(
+            "The noise scale is tracked inside optax.MultiSteps, which would show it only the "
+            "last call of each batch. In place of optax.MultiSteps(optimizer, every), write:\n"
+            "    tx = gradjax.accumulate(optimizer, every)"
+        )
+    if tracker.state.noise_previous is None:
+        return
+    for node in earlier:
+        comes_before = node not in tracker.outer and not _have_other_masks(node, tracker)
+        if comes_before and _is_clip_or_optimizer(node):
+            raise ValueError(
+                f"The clip or optimizer whose state is at '{name_of(node.path)}' changes the "
+                "gradients before consecutive=True compares them. Put track_noise_scale first in "
+                "the chain, or the whole chain inside adascale."
+            )
+
+
+def _have_other_masks(first: Node, second: Node) -> bool:
+    """Whether each has a mask that the other has not, as two groups of a partition do."""
+    ours = {outer for outer in first.outer if outer.is_a(optax.MaskedState)}
+    theirs = {outer for outer in second.outer if outer.is_a(optax.MaskedState)}
+    return bool(ours - theirs and theirs - ours)
+
+
+def _is_clip_or_optimizer(node: Node) -> bool:
+    """Recognises a norm clip or an optimizer with moments. optax's own clips have no state."""
+    if node.kind.keeps_gradients:
+        return False
+    if not is_from_optax(type(node.source)):
+        return bool(node.kind.cls) and "grad_norm" in node.kind.metrics(node.state)
+    own = jax.tree.leaves([x for name, x in node.fields.items() if name not in node.kind.holders])
+    return bool(node.kind.param_shaped) or any(is_inexact(x) and np.ndim(x) for x in own)
+
+
+def _check_injected(node: Node) -> None:
+    for name in _OPTIONS_BY_LEAF:
+        if name in (node.state.hyperparams_states or {}):
+            raise ValueError(
+                f"optax.inject_hyperparams calls the function {name}= as a schedule, on the count "
+                f"of steps. It must get the gradients instead: add static_args='{name}'."
+            )

@@ -1,1 +1,0 @@
-"""Gathering several calls into one batch, of a fixed size or of one that tunes itself."""

@@ -1,1 +1,0 @@
-"""Watching and clipping each layer by its own history."""

@@ -1,1 +1,0 @@
-"""Training 16-bit parameters, whose small updates would be rounded away."""

@@ -1,1 +1,0 @@
-"""What all wrappers share: one context, one decision and one branch."""
