@@ -108,7 +108,7 @@ def _estimated_calls(saved: list[Part]) -> Any:
 
 def _spikes(saved: list[Part]) -> Any:
     """How many batches were dropped as spikes."""
-    return np.max(_values(saved, "spike_skipped_steps") or [np.int32(0)], axis=0)
+    return np.max(_values(saved, "spike_skipped_steps") or [np.zeros((), np.int32)], axis=0)
 
 
 def _values(parts: list[Part], field: str) -> list[np.ndarray]:
