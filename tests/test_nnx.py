@@ -61,7 +61,7 @@ def test_an_overflow_keeps_the_statistics_but_not_the_random_stream():
         nnx.state(model, (nnx.Param, nnx.BatchStat)), nnx.state(Net(), (nnx.Param, nnx.BatchStat))
     )
     assert model.dropout.rngs.count[...] == 2
-    assert gradjax.metrics(optimizer)["loss_scale"] == 2**14
+    assert gradjax.metrics(optimizer)["skipped"]
     gradjax.raise_if_diverged(optimizer)
 
 

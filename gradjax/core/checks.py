@@ -11,6 +11,7 @@ from gradjax.core.trees import is_key
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_LONGEST_WINDOW = 1_000_000
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -78,6 +79,13 @@ def count(name: str, value: Any, minimum: int = 1) -> None:
     require(
         name, value, lambda x: x >= minimum and x.is_integer(), f"a whole number, {minimum} or more"
     )
+
+
+def window(value: Any, minimum: int) -> None:
+    """The length of a history, all of which is read at every step."""
+    count("window", value, minimum)
+    fix = "A thousand values are plenty for most runs."
+    require("window", value, lambda x: x <= _LONGEST_WINDOW, f"at most {_LONGEST_WINDOW:,}", fix)
 
 
 def concrete(name: str, value: Any) -> None:

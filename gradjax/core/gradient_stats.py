@@ -90,6 +90,10 @@ class GradientStats(struct.PyTreeNode):
     fp8_state: Tree = None
     # Whether `state=` was something other than None, and yet held no loss scale.
     found_no_scale: bool = struct.field(pytree_node=False, default=False)
+    # Whether the loss divides by a count of its batch, although no `weight_fn` was given.
+    is_masked_mean: bool = struct.field(pytree_node=False, default=False)
+    # Whether the loss has changed an NNX model's batch statistics or normalizers.
+    moves_statistics: bool = struct.field(pytree_node=False, default=False)
     # Whether `accumulate` made these stats from calls that had none, so that `weight` counts calls.
     counts_calls: bool = struct.field(pytree_node=False, default=False)
 
@@ -103,6 +107,16 @@ def stats_in(extra_args: dict[str, Any]) -> GradientStats | None:
             f"{type(stats).__name__}."
         )
     return stats
+
+
+def masked_mean_error(pieces: str) -> str:
+    """What to tell a user whose masked mean would be averaged over `pieces` without weights."""
+    return (
+        "loss_fn divides by a count that depends on the batch, as a mean over unmasked tokens "
+        f"does. The plain mean over {pieces} would then weigh those tokens unequally. Give "
+        "value_and_grad that count, as in weight_fn=lambda batch: batch['mask'].sum(). If each "
+        "piece is meant to count the same, let weight_fn return its number of rows."
+    )
 
 
 def has_no_weight(stats: Any) -> Array:

@@ -85,14 +85,14 @@ def dynamic_loss_scale(
     max_loss_scale: float = 2.0**24,
     backoff_factor: float | None = None,
     hysteresis: int = 1,
-    keep_on_bad_loss: bool = False,
+    keep_on_bad_loss: bool = True,
 ) -> LossScale:
     """A loss scale that shrinks on overflows and grows while there are none, as in fairseq.
 
     Args:
         init_scale: The first scale. It may lie above `max_loss_scale`, which only limits growth.
         scale_factor: What the scale is multiplied by when it grows, and divided by when it shrinks.
-        scale_window: The scale grows after this many clean steps in a row.
+        scale_window: The scale grows after this many clean batches in a row.
         tolerance: An overflow shrinks the scale only if the overflows since it last shrank are at
             least this share of the steps since it last changed.
         threshold: The scale never shrinks below this, and the run goes on.
@@ -101,8 +101,10 @@ def dynamic_loss_scale(
         backoff_factor: Shrinks the scale in place of `1 / scale_factor`, as in torch.
         hysteresis: As in Megatron-LM, the first `hysteresis - 1` overflows after the scale last
             grew leave it as it is. It excludes `tolerance`.
-        keep_on_bad_loss: A step whose loss is itself not finite is skipped, but leaves the scale
-            alone: no scale would have saved it. The guard then needs `stats=` or `value=`.
+        keep_on_bad_loss: Under a guard, an overflow that the scale cannot have caused leaves it
+            alone, so that bad batches do not drive it down. That is one whose loss is not finite
+            either, or a lone one while the scale times the last gradient norm is below 128.
+            `False` gives the exact rule of fairseq and torch.
 
     Examples:
         >>> loss_scale = gradjax.dynamic_loss_scale(1024.0)

@@ -73,6 +73,12 @@ def per_leaf(argument: str, option: Any, tree: Tree) -> dict[Path, Any]:
     return Prefix.of(argument, option(tree) if is_function(option) else option).per_leaf(tree)
 
 
+def marks_per_leaf(argument: str, option: Any, tree: Tree) -> dict[Path, Any]:
+    """`per_leaf` for an option that marks some leaves, and may leave the others out."""
+    entries = Prefix.of(argument, option(tree) if is_function(option) else option).entries
+    return Prefix(argument, (((), None), *entries)).per_leaf(tree)
+
+
 def group_name(label: Any) -> str:
     """A label of the option `groups` as text. Leaves without one form one group."""
     return UNGROUPED if label is None else str(label)

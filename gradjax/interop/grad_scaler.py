@@ -14,7 +14,8 @@ _KEYS = ("scale", "growth_factor", "backoff_factor", "growth_interval", "_growth
 def loss_scale_from_torch(state_dict: Mapping[str, Any], **options: Any) -> LossScale:
     """The `LossScale` that continues a `GradScaler`, with its settings and counter.
 
-    Like torch's it has no minimum and no maximum. A disabled scaler gives a static scale of 1.
+    Like torch's it has no minimum and no maximum, and shrinks on every overflow. A disabled scaler
+    gives a static scale of 1.
 
     Args:
         state_dict: `scaler.state_dict()`.
@@ -42,7 +43,7 @@ def loss_scale_from_torch(state_dict: Mapping[str, Any], **options: Any) -> Loss
         "max_loss_scale": math.inf,
     }
     clean_steps = int(state_dict["_growth_tracker"])
-    return dynamic_loss_scale(**{**settings, **options}).replace(
+    return dynamic_loss_scale(**{"keep_on_bad_loss": False, **settings, **options}).replace(
         clean_steps=jnp.array(clean_steps, jnp.int32),
         steps_since_change=jnp.array(clean_steps, jnp.int32),
     )

@@ -1,18 +1,17 @@
 """Taking a step with an `nnx.Optimizer`."""
 
 import functools
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import jax
+import optax
 from flax import nnx
 from jax import Array
 
 from gradjax.core import fp8
 from gradjax.core.gradient_stats import GradientStats, has_no_weight
 from gradjax.core.loss_scale import scale_growth
-from gradjax.core.numerics import counted
 from gradjax.core.states import map_nodes
 from gradjax.core.trees import (
     Tree,
@@ -40,7 +39,7 @@ def apply_gradients(
 
     It is faster, because the updates are added where they are computed and never stored. On a
     dropped step, an overflow or a spike, the model's batch statistics, normalizers and fp8 state
-    go back to what they were before `value_and_grad`. `optimizer.step` does not count overflows.
+    go back to what they were before `value_and_grad`.
     fp8 state among the gradients is assigned, and never reaches `tx`.
 
     Args:
@@ -60,7 +59,8 @@ def apply_gradients(
     # Gradients from `nnx.grad` bring the fp8 state with them, and have not assigned it yet.
     new_fp8_state = fp8.state_leaves(state_of(grads, is_fp8))
     if stats is not None:
-        extra_args = {"stats": stats.replace(earlier_statistics=None, fp8_state=None), **extra_args}
+        handled = stats.replace(earlier_statistics=None, fp8_state=None, moves_statistics=False)
+        extra_args = {"stats": handled, **extra_args}
         new_fp8_state |= fp8.state_leaves(stats.fp8_state)
     grads = nnx.as_pure(state_of(grads, trained))
     before = unpack(opt_state)
@@ -79,7 +79,7 @@ def apply_gradients(
     assigned = fp8.in_new_loss_scale(assigned, scale_growth(before.loss_scale, after.loss_scale))
     nnx.update(model, with_leaves(fp8_variables, assigned))
     nnx.update(optimizer.opt_state, state_of(pack(after)))
-    optimizer.step[...] = counted(optimizer.step[...], ~after.overflowed)
+    optimizer.step[...] = optax.safe_increment(optimizer.step[...])
 
 
 def _without(fp8_variables: nnx.State, opt_state: Tree) -> Tree:
@@ -101,10 +101,9 @@ def _statistics_after(
             nnx.filter_state(variables, (nnx.BatchStat, NormalizerStat))
         )
         if has_statistics and stages.spikes:
-            warnings.warn(
-                "A spike that skip_spikes drops will stay in the model's batch statistics. Pass "
-                "stats= from gradjax.nnx.value_and_grad to apply_gradients.",
-                stacklevel=3,
+            raise ValueError(
+                "A spike that skip_spikes drops would stay in the model's batch statistics. Pass "
+                "stats= from gradjax.nnx.value_and_grad to apply_gradients."
             )
         return []
     current = dict(named_leaves(variables))

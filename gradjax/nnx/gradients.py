@@ -12,10 +12,12 @@ from jax import Array
 
 from gradjax.core import checks, fp8
 from gradjax.core.gradient_stats import GradientStats
+from gradjax.core.jaxprs import is_computed
 from gradjax.core.norms.measurement import measure
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.sharding.types import AxisName
 from gradjax.core.trees import (
+    Path,
     Scalar,
     Tree,
     gradients,
@@ -38,7 +40,7 @@ def value_and_grad(
     *,
     wrt: nnx.filterlib.Filter = nnx.Param,
     has_aux: bool = False,
-    aux_reduce: Tree = "mean",
+    aux_reduce: Tree = None,
     microbatches: int = 1,
     replicas: int = 1,
     axis_name: AxisName = None,
@@ -51,7 +53,7 @@ def value_and_grad(
     also takes `rng=` and `preconditioner=`. It updates the model's batch statistics, normalizers
     and fp8 state in place, unless the gradients overflow; `apply_gradients` takes them back on any
     other dropped step. Random streams always advance, and differ for each microbatch and replica.
-    Writes to a `Param` are dropped, and a module among `args` is read-only: to let a second model
+    A write to a `Param` is refused, and a module among `args` is read-only: to let a second model
     change, pass both as `model`, in a tuple, and choose between them with `wrt`. The default of
     `sharded_over` is that of the optimizer's wrappers.
 
@@ -100,12 +102,20 @@ def value_and_grad(
         has_rng = rng is not None
         layout = own_layout if own_layout.is_given else _layout_of(state, params)
 
+        moved: list[bool] = []
+
         def pure_loss(
             params: Tree, batch: Tree, *, rng: Array, carry: Tree, normalizers: Tree
         ) -> Any:
             fixed = _salted(constants, jax.random.fold_in(rng, 1)) if has_replicas else constants
-            copy = nnx.merge(graph, normalizers, params, fixed, *carry, copy=True)
-            output = loss_fn(copy, batch, *args, **({"rng": rng} if has_rng else {}))
+
+            def run() -> tuple[Any, Any]:
+                copy = nnx.merge(graph, normalizers, params, fixed, *carry, copy=True)
+                return loss_fn(copy, batch, *args, **({"rng": rng} if has_rng else {})), copy
+
+            output, copy = run()
+            _refuse_written_params(nnx.merge_state(params, fixed), copy, run)
+            moved.append(bool(_replaced(carry[1], copy, nnx.BatchStat)))
             loss, aux, _ = outputs.unpack(output, has_aux, has_carry=False)
             new_carry = tuple(nnx.state(copy, *filters)[-2:])
             added = dict(named_leaves(new_carry[1])).keys() - dict(named_leaves(statistics)).keys()
@@ -138,7 +148,11 @@ def value_and_grad(
         new = select(finite, (new_statistics, stats.normalizers, new_fp8_state), earlier)
         nnx.update(model, new_counts, *new)
         stats = stats.replace(
-            carry=None, normalizers=None, earlier_statistics=earlier, fp8_state=new_fp8_state
+            carry=None,
+            normalizers=None,
+            earlier_statistics=earlier,
+            fp8_state=new_fp8_state,
+            moves_statistics=any(moved) or bool(averages),
         )
         return value, nnx.filter_state(grads, wrt), stats
 
@@ -148,6 +162,33 @@ def value_and_grad(
 def is_fp8(path: Any, variable: Any) -> bool:
     """The NNX filter for the state of fp8 layers."""
     return is_fp8_variable(variable)
+
+
+def _replaced(before: nnx.State, model: Any, wanted: nnx.filterlib.Filter) -> list[Path]:
+    """The paths of the wanted variables that hold another array in the model than `before`."""
+    old = dict(named_leaves(before))
+    return [path for path, x in named_leaves(nnx.state(model, wanted)) if old.get(path) is not x]
+
+
+def _refuse_written_params(before: nnx.State, model: Any, run: Callable[[], Any]) -> None:
+    """Raises if the loss, which `run` runs again, has changed a `Param` of the model."""
+    paths = _replaced(before, model, nnx.All(nnx.Param, nnx.Not(is_fp8)))
+    if not paths:
+        return
+
+    # The transforms of NNX replace every array. Only a trace shows which they have changed.
+    def final_values() -> list[Array]:
+        final = dict(named_leaves(nnx.state(run()[1], nnx.Param)))
+        return [final[path] for path in paths]
+
+    jaxpr = jax.make_jaxpr(final_values)().jaxpr
+    for path, variable in zip(paths, jaxpr.outvars, strict=True):
+        if is_computed(jaxpr, variable):
+            raise ValueError(
+                f"loss_fn writes to the Param '{name_of(path)}', and that value would be lost. If "
+                "it is not trained, make it an nnx.Variable or an nnx.BatchStat, whose writes are "
+                "kept. Otherwise change it before or after value_and_grad."
+            )
 
 
 def _layout_of(state: Tree, params: Tree) -> Layout:

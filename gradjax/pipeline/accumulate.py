@@ -11,7 +11,7 @@ import optax
 from jax import Array
 
 from gradjax.core import checks, fp8
-from gradjax.core.gradient_stats import GradientStats, preconditioning
+from gradjax.core.gradient_stats import GradientStats, masked_mean_error, preconditioning
 from gradjax.core.norms.measurement import Measurement, unread
 from gradjax.core.norms.rows import Rows, whole_leaves
 from gradjax.core.norms.samples import Squares, leaf_squares
@@ -30,7 +30,7 @@ from gradjax.core.trees import (
     with_leaves,
 )
 from gradjax.pipeline.batch import Addition, Batch
-from gradjax.pipeline.branching import branch, select, zeros
+from gradjax.pipeline.branching import branch, zeros
 from gradjax.pipeline.call import Call, Steps
 from gradjax.pipeline.pipeline import Pipeline, Stages
 from gradjax.pipeline.spikes import with_batch_size
@@ -53,7 +53,8 @@ def accumulate(
     other arguments. So the step and the noise scale are the same however a batch is cut into
     calls, microbatches and replicas. The other calls give zero updates, and do not run `tx`.
 
-    The extra argument `flush=True`, which may be traced, makes a call the last of its batch.
+    The extra argument `flush=True`, which may be traced, makes a call the last of its batch, even
+    if the call itself is not finite.
 
     A call that is not finite, or has the weight 0, adds nothing and does not count. A batch that
     `skip_spikes` drops is discarded whole. It keeps one copy of the gradients in at least
@@ -166,6 +167,8 @@ class Accumulate:
         given = gradients(call.grads)
         call = _with_every_leaf(call, state.accumulator.batch.batch_mean)
         addition = Addition.of(call)
+        if call.stats and call.stats.is_masked_mean and not self._is_single_call:
+            raise ValueError(masked_mean_error(f"the calls of {self.name}"))
         can_average = all_finite((call.norm, addition.weight, addition.loss, addition.value))
         is_added = is_finite & can_average & (addition.weight > 0)
 
@@ -175,17 +178,17 @@ class Accumulate:
         is_full = is_added & (batch.batch_calls >= every)
         shortfall = None
         if (flush := call.flush()) is not None:
-            is_full |= flush & is_finite & can_average & (batch.batch_calls > 0)
+            is_full |= flush & (batch.batch_calls > 0)
             shortfall = jnp.where(flush, _shortfall(batch, counts, every), 1.0)
 
-        new_counts = counts._replace(
+        # The guard counts its own overflows.
+        is_left_out = is_finite & ~can_average
+        counts = counts._replace(
             batch_was_full=is_full,
-            call_was_dropped=~can_average,
-            dropped_calls=counted(counts.dropped_calls, ~can_average),
+            call_was_dropped=is_left_out,
+            dropped_calls=counted(counts.dropped_calls, is_left_out),
         )
-        accumulator = state.accumulator._replace(
-            batch=batch, batch_counts=select(is_finite, new_counts, counts)
-        )
+        accumulator = state.accumulator._replace(batch=batch, batch_counts=counts)
         accumulator, multiplier = self.after_adding(accumulator, is_added)
 
         means = gradients(batch.batch_mean)
@@ -240,6 +243,10 @@ class Accumulate:
     def fewest_calls(self) -> int:
         """The least that `every` can be. A schedule may reach 2, so a tracker must be ready."""
         return 2 if callable(self.every) or checks.is_traced(self.every) else as_count(self.every)
+
+    @property
+    def _is_single_call(self) -> bool:
+        return self.name == "accumulate" and self.fewest_calls == 1
 
     def _every_after(self, updates: Array) -> Array:
         every = self.every(updates) if callable(self.every) else as_count(self.every)

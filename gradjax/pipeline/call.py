@@ -1,10 +1,12 @@
 """The gradients of one call or of one batch, with all that the stages need to know about them."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from gradjax.core import checks
@@ -52,7 +54,6 @@ class Call:
         axes: The mesh axes whose devices train one model, and so decide together.
         measured: The one read of the gradients, from which all their norms follow.
         norm: Their global norm, as `agreed_norm` gives it.
-        loss_is_finite: Whether the loss is finite on all devices, if the guard was given it.
         batch_stats: For a batch, the `stats` of all its samples, even if the calls had none.
         multiplier: The factor that `adaptive_batch` applies to the optimizer's updates.
         shortfall: For a flushed batch, how many times larger a full one would have been.
@@ -69,7 +70,6 @@ class Call:
     measured: Any = None
     norm: Any = None
     steps: Steps = dataclasses.field(default_factory=Steps)
-    loss_is_finite: Array | None = None
     batch_stats: Any = None
     multiplier: Array | None = None
     shortfall: Array | None = None
@@ -105,6 +105,12 @@ class Call:
                 f"{key} must be the scalar loss, got the shape {loss.shape}. Pass its mean."
             )
         return collectives.mean(loss, self.axes)
+
+    @functools.cached_property
+    def has_data(self) -> Any:
+        """False if `stats` says that the call holds nothing but padding, on all devices."""
+        weight = getattr(self.extra_args.get("stats"), "weight", None)
+        return np.True_ if weight is None else collectives.worst(float32(weight), self.axes) != 0
 
     def flush(self) -> Array | None:
         """Whether the extra argument `flush` is true on any device, if it is there."""

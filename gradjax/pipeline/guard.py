@@ -8,11 +8,10 @@ import optax
 from jax import Array, lax
 
 from gradjax.core import checks, fp8
-from gradjax.core.gradient_stats import has_no_weight
 from gradjax.core.loss_scale import LossScale
 from gradjax.core.norms.measurement import measure
 from gradjax.core.norms.rows import whole_leaves
-from gradjax.core.numerics import as_count, counted
+from gradjax.core.numerics import as_count, counted, float32
 from gradjax.core.registry import declare
 from gradjax.core.sharding import collectives, types
 from gradjax.core.sharding.layout import Layout
@@ -31,10 +30,16 @@ from gradjax.core.trees import (
 from gradjax.pipeline.branching import branch
 from gradjax.pipeline.call import Call, Steps, agreed_finite
 from gradjax.pipeline.pipeline import Pipeline, Stages
-from gradjax.pipeline.rounding import warn_if_unprotected
+from gradjax.pipeline.rounding import Rounding, leaves_in_16_bits
+from gradjax.pipeline.stochastic_rounding import GuardRounding
 from gradjax.transforms.clipping import input_norm
 
-LOSS_UNKNOWN, LOSS_FINITE, LOSS_NOT_FINITE = range(3)
+LOSS_UNKNOWN, LOSS_FINITE, LOSS_NOT_FINITE, LOSS_INFINITE_ANYWAY = range(4)
+_FINITE, _INFINITE, _NAN = range(3)
+# fp16 ends at 65,504. A scaled gradient norm below this lies too far from there to be a cause.
+_HARMLESS_NORM = 128.0
+# A good step takes back this many drops, so a run that drops more than six in seven is marked.
+_DROPS_FORGIVEN = 6
 
 
 def skip_nonfinite(
@@ -47,15 +52,17 @@ def skip_nonfinite(
     """`TrainState`'s guard for plain optax and `nnx.Optimizer`.
 
     When the float32 sum of squared gradients is not finite, the updates are zero and the state of
-    `tx` stays as it is. It reports `grad_norm`, `skipped`, `skipped_steps`, `dropped` and
-    `diverged`.
+    `tx` stays as it is. 16-bit parameters are trained as under `stochastic_rounding`, unless a
+    rounding stage is given, so `update` needs `params` for them. It reports `grad_norm`, `skipped`,
+    `skipped_steps`, `dropped` and `diverged`.
 
     Args:
         tx: The whole optimizer, with any clipping.
         loss_scale: Kept in the state, where `value_and_grad` finds it. `update` takes unscaled
             gradients, as `value_and_grad` returns them.
         max_consecutive_skips: This many dropped steps in a row, overflows or spikes, mark the run
-            as diverged.
+            as diverged. A good step takes back only six, so a run that keeps dropping nine steps in
+            ten is marked too.
         sharded_over: As in `global_norm`. It holds for all wrappers, and is the default for the
             transforms in `tx`. All devices skip together, unless it is a bare `P()`, which says
             that they hold independent models.
@@ -76,7 +83,8 @@ class Overflow(NamedTuple):
     Attributes:
         overflow_step: Its number among all attempted steps, from 1. It is 0 if there was none.
         overflow_scale: The loss scale at the time.
-        overflow_loss: `LOSS_UNKNOWN`, `LOSS_FINITE` or `LOSS_NOT_FINITE`.
+        overflow_loss: `LOSS_UNKNOWN`, `LOSS_FINITE` or `LOSS_NOT_FINITE`. It becomes
+            `LOSS_INFINITE_ANYWAY` once finite gradients have come with an infinite loss.
         overflow_leaves: For each leaf, whether its sum of squares was not finite.
     """
 
@@ -91,7 +99,7 @@ class GuardState(NamedTuple):
 
     Attributes:
         skipped_steps: The overflows so far.
-        consecutive_skips: The calls in a row that were dropped, as overflows or as spikes.
+        consecutive_skips: The recent drops, overflows and spikes alike. See `_streak`.
         leaf_names: The names that go with `overflow_leaves`, as text. A tree of flags would add a
             buffer for each leaf to every step.
     """
@@ -172,33 +180,36 @@ class Guard(NamedTuple):
             ),
             leaf_names=encode_names([name_of(path) for path in paths]),
         )
-        warn_if_unprotected(state, differentiated(params))
         return state._replace(guard=guard, loss_scale=jax.tree.map(jnp.array, self.first_scale))
+
+    def rounding_for(self, params: Tree) -> Rounding | None:
+        """What keeps the small steps of 16-bit parameters if no stage was given for that."""
+        return GuardRounding() if leaves_in_16_bits(params) else None
 
     def test(self, state: Stages, call: Call) -> tuple[Call, Array]:
         """Gives the call its number, and tells whether it is finite on all devices."""
         self._check_fit(state, call)
         number = optax.safe_increment(state.guard.attempted_steps)
-        call = call.replace(
-            steps=Steps(number, number, number), loss_is_finite=_loss_is_finite(call)
-        )
         is_finite = jnp.isfinite(call.norm) & agreed_finite(call.fp8_state, call.axes)
-        return call, is_finite & ~_keeps_scale(state.loss_scale, call)
+        return call.replace(steps=Steps(number, number, number)), is_finite
 
     def record(self, state: Stages, call: Call, is_finite: Array) -> Stages:
         """Counts what became of the call, moves the loss scale, and marks a diverged run."""
-        guard = state.guard._replace(
+        before = state.guard
+        loss = _worst_loss(call)
+        guard = before._replace(
             attempted_steps=call.steps.last,
-            skipped_steps=counted(state.guard.skipped_steps, ~is_finite),
-            last_overflow=_last_overflow(state, call, is_finite),
+            skipped_steps=counted(before.skipped_steps, ~is_finite),
+            last_overflow=_last_overflow(state, call, is_finite, loss),
         )
         state = state._replace(guard=guard)
         streak = _streak(state, call)
         diverged = guard.diverged | (streak >= as_count(self.max_consecutive_skips))
         loss_scale = state.loss_scale
         if loss_scale is not None:
-            is_kept = _keeps_scale(loss_scale, call)
-            loss_scale = optax.tree.where(is_kept, loss_scale, loss_scale.update(is_finite))
+            is_blameless = loss_scale.keep_on_bad_loss and _is_blameless(loss_scale, before, loss)
+            moves = jnp.where(is_finite, _ends_a_batch(state), jnp.logical_not(is_blameless))
+            loss_scale = optax.tree.where(moves, loss_scale.update(is_finite), loss_scale)
             diverged |= loss_scale.hit_minimum
         guard = guard._replace(
             guard_grad_norm=_reported_norm(state, call), consecutive_skips=streak, diverged=diverged
@@ -227,35 +238,42 @@ class Guard(NamedTuple):
             )
 
 
-def _loss_is_finite(call: Call) -> Array | None:
-    """Whether the loss is finite on all devices. It is `None` if the call does not tell it."""
+def _worst_loss(call: Call) -> Array | None:
+    """The worst of `_FINITE`, `_INFINITE` and `_NAN` that the loss is on any device."""
     loss: Any = next((call.extra_args[key] for key in call.loss_keys), None)
     loss = getattr(call.extra_args.get("stats"), "loss", loss)
     if not is_inexact(loss):
         return None
-    return jnp.isfinite(collectives.worst(jnp.sum(jnp.abs(loss), dtype=jnp.float32), call.axes))
+    size = jnp.sum(jnp.abs(loss), dtype=jnp.float32)
+    return collectives.worst(float32(jnp.where(jnp.isnan(size), _NAN, jnp.isinf(size))), call.axes)
 
 
-def _keeps_scale(loss_scale: LossScale | None, call: Call) -> Array:
-    """Whether `keep_on_bad_loss` applies: the step is skipped, and the scale stays as it is."""
-    if loss_scale is None or not loss_scale.keep_on_bad_loss:
-        return jnp.zeros((), bool)
-    if call.loss_is_finite is None:
-        raise ValueError(
-            "keep_on_bad_loss=True needs the loss. Pass stats= from gradjax.value_and_grad with "
-            "the gradients, or the loss as the extra argument value=."
-        )
-    return ~call.loss_is_finite
+def _is_blameless(loss_scale: LossScale, before: GuardState, loss: Array | None) -> Array:
+    """Whether something other than the loss scale must have caused this call's overflow."""
+    # After an overflow the last norm is not finite, so this holds only for a lone one.
+    scaled_norm = loss_scale.scale * before.guard_grad_norm
+    was_far_from_overflow = (scaled_norm > 0) & (scaled_norm < _HARMLESS_NORM)
+    if loss is None:
+        return was_far_from_overflow
+    # A loss in fp16 can be infinite on every step, and must not hide a scale that is too high.
+    has_always_overflowed = before.overflowed & (before.skipped_steps == before.attempted_steps)
+    is_usual = has_always_overflowed | (before.last_overflow.overflow_loss == LOSS_INFINITE_ANYWAY)
+    return was_far_from_overflow | (loss == _NAN) | ((loss == _INFINITE) & ~is_usual)
 
 
-def _last_overflow(state: Stages, call: Call, is_finite: Array) -> Overflow:
+def _ends_a_batch(state: Stages) -> Any:
+    """Whether a finite call has completed a batch, which is what `scale_window` counts."""
+    if state.accumulator or not state.open_calls:
+        return state.completed_batch
+    return state.open_calls[0] == 0
+
+
+def _last_overflow(state: Stages, call: Call, is_finite: Array, loss: Array | None) -> Overflow:
     """The record of this call if it has overflowed, and else the earlier record."""
     last = state.guard.last_overflow
     # Once the count of steps has stopped at its limit, this keeps an old overflow in the past.
     last = last._replace(overflow_step=jnp.minimum(last.overflow_step, call.steps.last - 1))
-    loss_status: Any = LOSS_UNKNOWN
-    if call.loss_is_finite is not None:
-        loss_status = jnp.where(call.loss_is_finite, LOSS_FINITE, LOSS_NOT_FINITE)
+    loss_status = LOSS_UNKNOWN if loss is None else jnp.where(loss, LOSS_NOT_FINITE, LOSS_FINITE)
     overflow = Overflow(
         overflow_step=call.steps.last,
         overflow_scale=last.overflow_scale if state.loss_scale is None else state.loss_scale.scale,
@@ -266,7 +284,12 @@ def _last_overflow(state: Stages, call: Call, is_finite: Array) -> Overflow:
             lambda _: _overflowed_leaves(call, last.overflow_leaves.size),
         ),
     )
-    return optax.tree.where(is_finite, last, overflow)
+    overflow = optax.tree.where(is_finite, last, overflow)
+    if loss is None:
+        return overflow
+    is_usual = (loss == _INFINITE) & (is_finite | (last.overflow_loss == LOSS_INFINITE_ANYWAY))
+    status = jnp.where(is_usual, LOSS_INFINITE_ANYWAY, overflow.overflow_loss)
+    return overflow._replace(overflow_loss=status)
 
 
 def _overflowed_leaves(call: Call, count: int) -> Array:
@@ -288,15 +311,16 @@ def _overflowed_leaves(call: Call, count: int) -> Array:
 
 
 def _streak(state: Stages, call: Call) -> Array:
-    """The number of drops in a row after this call.
+    """The count of recent drops after this call. A drop adds one, and a good call takes some back.
 
-    An update ends a streak. A call that is only kept ends one of overflows, but not one of spikes:
-    under `accumulate`, most calls between two spikes are kept. One without data ends neither.
+    A call that is only kept takes back overflows, but not spikes: under `accumulate`, most calls
+    between two spikes are kept. One without data takes back neither.
     """
     streak = state.guard.consecutive_skips
     follows_a_spike = state.spikes.spike_skipped if state.spikes else False
-    goes_on = ~state.applied & (follows_a_spike | has_no_weight(call.extra_args.get("stats")))
-    return jnp.where(state.dropped, optax.safe_increment(streak), jnp.where(goes_on, streak, 0))
+    stays = (~state.applied & follows_a_spike) | ~call.has_data
+    lowered = jnp.where(stays, streak, jnp.maximum(streak - _DROPS_FORGIVEN, 0))
+    return jnp.where(state.dropped, optax.safe_increment(streak), lowered)
 
 
 def _reported_norm(state: Stages, call: Call) -> Array:

@@ -6,13 +6,13 @@ is a sum of a parameter and something that depends on the gradients. Weight deca
 because it first multiplies the parameter.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.extend import core
 
 from gradjax.core import checks
+from gradjax.core.jaxprs import NO_MARKS, Marks, follow, joined, name_of
 from gradjax.core.trees import Tree, gradients, with_leaves
 
 _SUMS = {"add", "sub"}
@@ -31,36 +31,21 @@ def unless_it_tracks_iterates(update: Callable[..., Any], grads: Tree, params: T
     jitted = jax.jit(of_arrays, inline=True)
     jaxpr = jitted.trace(*arrays).jaxpr.jaxpr
     # What the function closes over may come first among the inputs.
-    first_weight = len(jaxpr.invars) - len(arrays[1])
-    from_grads = jaxpr.invars[first_weight - len(arrays[0]) : first_weight]
-    if _adds_gradients_to_weights(jaxpr, from_grads, jaxpr.invars[first_weight:]):
+    marks: list[Marks] = [frozenset({"gradient"})] * len(arrays[0])
+    marks += [frozenset({"weight"})] * len(arrays[1])
+    follow(jaxpr, [NO_MARKS] * (len(jaxpr.invars) - len(marks)) + marks, _refuse_their_sum)
+    return jitted(*arrays) if any(map(checks.is_traced, arrays[0])) else update(grads, params)
+
+
+def _refuse_their_sum(equation: Any, operands: list[Marks], scope: tuple[str, ...]) -> Marks:
+    """Follows what depends on a gradient, and what is a weight that no factor has changed."""
+    name, marks = name_of(equation), joined(operands)
+    # In a loop the marks of several values run together, so a sum there proves nothing.
+    if name in _SUMS and marks == {"gradient", "weight"} and not {"scan", "while"} & set(scope):
         raise ValueError(
             "The optimizer adds its step to the parameters itself, as one does that tracks its "
             "own iterates or an average of the weights. adaptive_batch would then multiply its "
             "updates, so the parameters would not arrive where it expects them. Pass power=0 and "
             "no lr_multiplier to adaptive_batch, or keep the average outside the optimizer."
         )
-    return jitted(*arrays) if any(map(checks.is_traced, arrays[0])) else update(grads, params)
-
-
-def _adds_gradients_to_weights(
-    jaxpr: core.Jaxpr, grads: Iterable[Any], weights: Iterable[Any]
-) -> bool:
-    """Whether a sum has one of the variables `weights` as a term, and one that `grads` lead to."""
-    from_grads, weights = set(grads), set(weights)
-    for equation in jaxpr.eqns:
-        operands = [x if isinstance(x, core.Var) else None for x in equation.invars]
-        has_grads, has_weights = (not own.isdisjoint(operands) for own in (from_grads, weights))
-        if has_grads and has_weights and equation.primitive.name in _SUMS:
-            return True
-        if has_grads:
-            from_grads.update(equation.outvars)
-        if has_weights and equation.primitive.name in _KEEP_THE_SIZE:
-            weights.update(equation.outvars)
-        for inner in core.jaxprs_in_params(equation.params) if has_weights else ():
-            # The operands are lined up from the end, because a `cond` takes its index first.
-            pairs = list(zip(reversed(inner.invars), reversed(operands), strict=False))
-            marked = ([x for x, outer in pairs if outer in own] for own in (from_grads, weights))
-            if _adds_gradients_to_weights(inner, *marked):
-                return True
-    return False
+    return marks if name in _KEEP_THE_SIZE else marks - {"weight"}

@@ -67,8 +67,16 @@ class Stages(NamedTuple):
     @property
     def completed_batch(self) -> Any:
         """Whether the last call ended a batch. Without an accumulator, each finite call does."""
-        was_full = self.accumulator.batch_counts.batch_was_full if self.accumulator else np.True_
-        return was_full & ~self.overflowed
+        return (
+            self.accumulator.batch_counts.batch_was_full if self.accumulator else ~self.overflowed
+        )
+
+    @property
+    def open_calls(self) -> list[Any]:
+        """How many calls the accumulator, or each `optax.MultiSteps` in the optimizer, holds."""
+        if self.accumulator:
+            return [self.accumulator.batch.batch_calls]
+        return [own.mini_step for own in find(self.optimizer, optax.MultiStepsState)]
 
     @property
     def applied(self) -> Any:
@@ -97,8 +105,8 @@ class Pipeline:
 
     def start(self, params: Tree) -> Stages:
         """The state before the first call."""
-        if self.rounding:
-            rounding, optimizer = self.rounding.start(self.optimizer, params)
+        if stage := self._rounding_for(params):
+            rounding, optimizer = stage.start(self.optimizer, params)
         else:
             rounding, optimizer = None, self.optimizer.init(params)
         self._check_arrangement(optimizer)
@@ -120,7 +128,7 @@ class Pipeline:
 
         # Measure. All stages, and the clips in the optimizer, share this one read.
         rows_of = functools.partial(self._rows_to_measure, state)
-        if self.can_skip or layers:
+        if self._outer_stages:
             rows = None if self.accumulator else rows_of(call.grads)
             measured = measure(gradients(call.grads), call.layout.axes(call.grads), rows)
             call = call.with_measurement(measured)
@@ -139,11 +147,15 @@ class Pipeline:
         is_spike: Any = np.False_
         if self.spikes:
             state, is_spike = self.spikes.test(state, batch, is_full)
-        is_applied = is_full & ~is_spike
+        # A call of nothing but padding takes no step. An accumulator has left it out already.
+        is_applied = is_full & ~is_spike & (np.True_ if self.accumulator else call.has_data)
+        can_skip = is_applied is not np.True_
 
         # Read the parameters. The step overwrites them, so it has to wait for these results.
         given = None if apply else call.grads
-        optimize: Callable[[], Any] = functools.partial(self._optimize, state, batch, given)
+        optimize: Callable[[], Any] = functools.partial(
+            self._optimize, state, batch, given, can_skip
+        )
         may_step = is_applied
         if self.monitor:
             nonfinite_params = self.monitor.nonfinite_params(call)
@@ -151,11 +163,8 @@ class Pipeline:
         if layers:
             optimize = traced_once(optimize) if checks.is_traced(batch.norm) else optimize
             weight_norms = layers.weight_norms(state, batch, is_full, is_applied, optimize)
-            may_step = (
-                waiting_for(weight_norms[0] + weight_norms[1], may_step)
-                if self.can_skip
-                else may_step
-            )
+            if can_skip:
+                may_step = waiting_for(weight_norms[0] + weight_norms[1], may_step)
 
         # Step and round, in the one branch that writes the parameters and the moments.
         def step() -> tuple[Tree, Any, Tree]:
@@ -183,13 +192,16 @@ class Pipeline:
             self.monitor.report(new_state, call, nonfinite_params)
         return output, new_state
 
-    def _optimize(self, state: Stages, batch: Call, given: Tree) -> tuple[Tree, Any, Tree]:
+    def _optimize(
+        self, state: Stages, batch: Call, given: Tree, can_skip: bool
+    ) -> tuple[Tree, Any, Tree]:
         """The batch's updates, and the new states of the rounding stage and of the optimizer.
 
-        Unless they are rounded, the updates get the dtypes that the bare optimizer would give
-        them for the gradients `given`.
+        The optimizer runs on float32 gradients. Without a rounding stage, its updates then get the
+        dtypes that it would have given them for the gradients `given`.
         """
         tx = with_extra_args(self.optimizer)
+        stage = self._rounding_for(batch.params)
 
         def bare_update(tx_state: Tree, grads: Tree, params: Tree) -> tuple[Tree, Tree]:
             measured = batch.measured and batch.measured.standing_for(gradients(grads))
@@ -198,24 +210,24 @@ class Pipeline:
                 return tx.update(grads, tx_state, params, **batch.extra_args)
 
         def update(tx_state: Tree, params: Tree) -> tuple[Tree, Tree]:
-            widens = self.can_skip or self.rounding
-            grads = as_wide_as(params, batch.grads) if widens else batch.grads
+            grads = as_wide_as(params, batch.grads) if can_skip or stage else batch.grads
             of_grads = functools.partial(bare_update, tx_state)
             if self.accumulator and self.accumulator.scales_updates(batch):
                 updates, new_state = unless_it_tracks_iterates(of_grads, grads, params)
             else:
                 updates, new_state = of_grads(grads, params)
-            if widens and not self.rounding and _has_16_bit_leaves(given):
+            if can_skip and not stage and _has_16_bit_leaves(given):
                 shapes = jax.eval_shape(lambda: of_grads(given, params)[0])
                 updates = in_dtypes_of(shapes, updates)
             return batch.adjusted(updates), new_state
 
         rounding = None
-        if self.rounding:
-            updates, rounding, optimizer = self.rounding.step(state, batch, update, self.optimizer)
+        if stage:
+            updates, rounding, optimizer = stage.step(state, batch, update, self.optimizer)
+            updates = stage.as_returned(updates, given, batch.params)
         else:
             updates, optimizer = update(state.optimizer, batch.params)
-        if self.can_skip:
+        if can_skip:
             rounding = conform(rounding, state.rounding, "The state of tx")
             optimizer = conform(optimizer, state.optimizer, "The state of tx")
         return updates, rounding, optimizer
@@ -231,10 +243,9 @@ class Pipeline:
                 return whole_leaves(gradients(grads))
         return None
 
-    @property
-    def can_skip(self) -> bool:
-        """Whether a stage can keep a call from reaching the optimizer."""
-        return bool(self.guard or self.accumulator or self.spikes)
+    def _rounding_for(self, params: Tree) -> Rounding | None:
+        """The rounding stage. Without one, the guard rounds any 16-bit parameters."""
+        return self.rounding or (self.guard.rounding_for(params) if self.guard else None)
 
     @property
     def layout(self) -> Layout:
@@ -310,6 +321,15 @@ class Pipeline:
             raise ValueError(
                 f"{' and '.join(layouts)} were given sharded_over= with different axes. Give it to "
                 "one of them: it holds for all."
+            )
+        stats = call.extra_args.get("stats")
+        has_spike_in_model = self.spikes and getattr(stats, "moves_statistics", False)
+        has_fp8_in_model = state.loss_scale and jax.tree.leaves(getattr(stats, "fp8_state", None))
+        if has_spike_in_model or has_fp8_in_model:
+            raise ValueError(
+                "optimizer.update cannot take a dropped spike out of the model's batch statistics, "
+                "or make its fp8 state follow the loss scale. In its place, call "
+                "gradjax.nnx.apply_gradients(model, optimizer, grads, stats=stats)."
             )
         has_flush = call.extra_args.get("flush") is not None
         if has_flush and find(state.optimizer, optax.MultiStepsState):

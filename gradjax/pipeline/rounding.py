@@ -1,25 +1,18 @@
 """What both stages for 16-bit parameters do: run the optimizer in float32, and round its step."""
 
 import abc
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-import optax
 from jax import Array
 
 from gradjax.core.numerics import widen
-from gradjax.core.optax_states import moments_in
-from gradjax.core.states import arrays_in, find, read
 from gradjax.core.trees import (
     Leaves,
-    Path,
     Tree,
-    endings,
     gradients,
     has_16_bits,
-    name_of,
     with_leaves,
 )
 from gradjax.pipeline.call import Call
@@ -27,12 +20,6 @@ from gradjax.pipeline.pipeline import Stages
 
 # Takes the optimizer's state and the parameters, and returns the updates and the new state.
 Update = Callable[[Tree, Tree], tuple[Tree, Tree]]
-
-ADVICE = (
-    "An update below about 0.3% of a weight is lost in bfloat16, and one below 0.04% in float16. "
-    "Wrap the optimizer in gradjax.master_weights or gradjax.stochastic_rounding, or keep the "
-    "parameters in float32."
-)
 
 
 class Rounding(abc.ABC):
@@ -57,6 +44,10 @@ class Rounding(abc.ABC):
     ) -> tuple[Tree, Tree]:
         """The updates and the new state of the optimizer, which `update` gives for a state."""
         return update(state.optimizer)
+
+    def as_returned(self, updates: Tree, grads: Tree, params: Tree) -> Tree:
+        """The rounded updates as a caller gets them who has passed `grads`, which is in float32."""
+        return updates
 
     def step(self, state: Stages, batch: Call, update: Update, tx: Any) -> tuple[Tree, Any, Tree]:
         """The rounded updates, and the new states of this stage and of the optimizer."""
@@ -88,25 +79,3 @@ def leaves_in_16_bits(params: Tree) -> Leaves:
 def in_float32(params: Tree) -> Tree:
     """The parameters, with the 16-bit ones cast to float32."""
     return with_leaves(params, {path: widen(x) for path, x in leaves_in_16_bits(params).items()})
-
-
-def warn_if_unprotected(state: Stages, params: Tree) -> None:
-    """Warns if the pipeline with this state would round the updates of `params` away."""
-    leaves = dict(arrays_in(params))
-    if paths := unprotected(state, leaves):
-        others = f" and {len(paths) - 1} others" if len(paths) > 1 else ""
-        warnings.warn(
-            f"The parameter '{name_of(paths[0])}'{others} will be trained in "
-            f"{leaves[paths[0]].dtype}, where small updates are rounded away. {ADVICE}",
-            stacklevel=6,
-        )
-
-
-def unprotected(state: Stages, params: Mapping[Path, Any]) -> list[Path]:
-    """Those of `params` that the pipeline trains in 16 bits without a rounding stage."""
-    paths = [] if state.rounding else [path for path in params if has_16_bits(params[path])]
-    if not paths or not find(state.optimizer, optax.PartitionState):
-        return paths
-    # Only its moments show that a leaf in a partition is trained. A frozen one has none.
-    trained = {path for _, path, _ in moments_in(read(state.optimizer))}
-    return [path for path in paths if not trained.isdisjoint(endings(path))]

@@ -1,6 +1,7 @@
 """Dropping steps whose norm or loss stands out from recent ones."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -25,6 +26,10 @@ from gradjax.pipeline.pipeline import Pipeline, Stages
 from gradjax.transforms.window import Window
 
 _TAKEN_KEYS = ("", "stats", "flush", "preconditioner")
+# A streak of spikes is a new level once it has lasted a fifth of the window, or this many steps.
+_LONGEST_STREAK = 25
+# However steady the window is, a spike may enter it at this share above its mean.
+_LEAST_RISE = 0.1
 
 
 def skip_spikes(
@@ -32,13 +37,15 @@ def skip_spikes(
     *,
     window: int = 128,
     threshold: Scalar = 6.0,
-    robust: bool = False,
+    robust: bool = True,
+    max_norm: Scalar | None = None,
+    max_loss: Scalar | None = None,
     loss_key: str | None = LOSS_KEY,
     sharded_over: Tree = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Drops a step whose norm or loss is a spike: the updates are zero, and `tx` keeps its state.
 
-    The rule is OLMo-core's. A spike exceeds the mean of the last `window` values by `threshold`
+    A spike exceeds the mean of the last `window` values by `threshold`
     sample deviations. The loss is watched if it is passed as an extra argument. Watching starts
     once half the window is filled, one step later than in OLMo-core and MaxText. A non-finite step
     is always dropped. A gradient of zero enters no window, and neither does a batch that `flush=`
@@ -48,37 +55,45 @@ def skip_spikes(
 
     Args:
         tx: The optimizer, with any clipping.
-        window: How many of the latest finite values count.
+        window: How many of the latest finite values count, up to a million.
         threshold: In sample standard deviations.
-        robust: Keeps spikes out of the window, so that one does not raise the bar for the next.
-            A streak of them that lasts a fifth of the window is taken as a new level, and enters
-            it. Without `robust` every finite spike enters the window.
+        robust: A spike enters the window only as its threshold. So it does not hide the next one,
+            while a larger norm that keeps coming back, as from a new task, is soon accepted. A
+            streak that lasts a fifth of the window, or 25 steps, is taken as a new level. With
+            `False` every spike enters the window as it is, which is the rule of OLMo-core.
+        max_norm: A fixed limit on the gradient norm, which holds from the first step on.
+        max_loss: The same for the loss.
         loss_key: The name of the extra argument that holds the loss. The other wrappers
             average and check it as they do `value`. With `None`, only the norm is watched.
         sharded_over: As in `skip_nonfinite`.
 
     Examples:
-        >>> tx = gradjax.skip_spikes(optax.sgd(1.0), window=4, robust=True)
+        >>> tx = gradjax.skip_spikes(optax.sgd(1.0), window=4)
         >>> state = tx.init(jnp.zeros(()))
         >>> for norm in [1.0, 2.0, 100.0]:
         ...     update, state = tx.update(jnp.array(norm), state)
         >>> float(update)
         0.0
     """
-    checks.count("window", window, minimum=2)
+    checks.window(window, minimum=2)
     checks.factor("threshold", threshold)
     checks.flag("robust", robust)
+    if max_norm is not None:
+        checks.limit("max_norm", max_norm)
+    if max_loss is not None:
+        checks.require("max_loss", max_loss, lambda x: x > -math.inf, "a number")
     if not isinstance(loss_key, str | None) or loss_key in _TAKEN_KEYS:
         raise ValueError(
             "loss_key must name the extra argument that holds the scalar loss, such as 'loss', or "
             f"be None to watch only the norm. Got {loss_key!r}."
         )
-    spikes = SkipSpikes(Layout.of(sharded_over), window, threshold, robust, loss_key)
+    layout = Layout.of(sharded_over)
+    spikes = SkipSpikes(layout, window, threshold, robust, max_norm, max_loss, loss_key)
     return Pipeline.of(tx).with_stage(spikes=spikes).transformation()
 
 
 class SkipSpikesState(NamedTuple):
-    """The state of `skip_spikes`."""
+    """The state of `skip_spikes(robust=False)`."""
 
     norm_window: Window
     loss_window: Window
@@ -91,7 +106,7 @@ class SkipSpikesState(NamedTuple):
 
 
 class RobustSkipSpikesState(NamedTuple):
-    """The state of `skip_spikes(robust=True)`, which also counts the spikes in a row."""
+    """The state of `skip_spikes` by default, which also counts the spikes in a row."""
 
     norm_window: Window
     loss_window: Window
@@ -131,6 +146,8 @@ class SkipSpikes:
     window: int
     threshold: Scalar
     robust: bool
+    max_norm: Scalar | None
+    max_loss: Scalar | None
     loss_key: str | None
 
     def start(self, state: Stages, params: Tree) -> Stages:
@@ -156,47 +173,59 @@ class SkipSpikes:
         """Tells whether a full batch is a spike or is not finite, and remembers the batch."""
         spikes = state.spikes
         checks.same_as_saved("window", self.window, spikes.norm_window.size)
+        checks.same_as_saved("robust", self.robust, isinstance(spikes, RobustSkipSpikesState))
         norm = batch.norm
         loss = batch.loss(self.loss_key)
-        if loss is None and self.loss_key not in (None, LOSS_KEY):
+        if loss is None and (self.loss_key not in (None, LOSS_KEY) or self.max_loss is not None):
             raise ValueError(
                 f"skip_spikes is to watch the loss in the extra argument {self.loss_key}=, but "
                 f"the extra arguments are {sorted(batch.extra_args)}. Pass the loss under that "
-                "name, correct loss_key, or set it to None to watch only the norm."
+                "name, or watch only the norm, with loss_key=None and no max_loss."
             )
 
         # The noise of a mean grows with the root of the factor by which its batch falls short.
         rise: Scalar = 1.0 if batch.shortfall is None else jnp.sqrt(batch.shortfall)
         norm_threshold = self._threshold(spikes.norm_window, mean_rise=rise, deviation_rise=rise)
         loss_threshold = self._threshold(spikes.loss_window, mean_rise=1.0, deviation_rise=rise)
-        is_finite = jnp.isfinite(norm)
-        is_spike = norm > norm_threshold
+        max_norm, max_loss = (_fixed_limit(own) for own in (self.max_norm, self.max_loss))
+        is_allowed = jnp.isfinite(norm) & (norm <= max_norm)
+        stands_out = norm > norm_threshold
         if loss is not None:
-            is_finite &= jnp.isfinite(loss)
-            is_spike |= loss > loss_threshold
-        is_dropped = is_spike | ~is_finite
+            is_allowed &= jnp.isfinite(loss) & (loss <= max_loss)
+            stands_out |= loss > loss_threshold
+        is_dropped = (stands_out | ~is_allowed) & batch.has_data
 
         new = spikes._replace(
             spike_grad_norm=norm,
-            spike_threshold=norm_threshold,
-            spike_loss_threshold=loss_threshold,
+            spike_threshold=jnp.minimum(norm_threshold, max_norm),
+            spike_loss_threshold=jnp.minimum(loss_threshold, max_loss),
             spike_skipped=is_dropped,
             spike_skipped_steps=counted(spikes.spike_skipped_steps, is_dropped),
         )
-        is_typical = is_finite & (rise == 1)
+        is_typical = is_allowed & (rise == 1) & batch.has_data
         entries = jnp.where(is_typical, 1, 0)
-        if isinstance(new, RobustSkipSpikesState):
-            streak = jnp.where(is_spike, optax.safe_increment(new.spike_streak), 0)
+        is_clamped: Any = False
+        if self.robust:
+            streak = jnp.where(stands_out, optax.safe_increment(new.spike_streak), 0)
             new = new._replace(spike_streak=jnp.where(is_typical, streak, new.spike_streak))
             # A streak that proves to be a new level enters with the weight of all its steps.
-            lasting = max(2, spikes.norm_window.size // 5)
-            entries *= jnp.where(is_spike, jnp.where(streak >= lasting, lasting, 0), 1)
-        # Zeros would pull the threshold down until every healthy gradient looked like a spike.
-        new = new._replace(norm_window=new.norm_window.push(norm, jnp.where(norm > 0, entries, 0)))
+            lasting = min(max(2, spikes.norm_window.size // 5), _LONGEST_STREAK)
+            entries *= jnp.where(streak >= lasting, lasting, 1)
+            is_clamped = streak < lasting
+
+        def remembered(window: Window, value: Array, threshold: Array, is_empty: Array) -> Window:
+            mean = window.mean_and_deviation()[0]
+            limit = jnp.maximum(threshold, mean + _LEAST_RISE * jnp.abs(mean))
+            value = jnp.where(is_clamped, jnp.minimum(value, limit), value)
+            # Zeros would pull the threshold down until every healthy step looked like a spike.
+            return window.push(value, jnp.where(is_empty, 0, entries))
+
+        new = new._replace(norm_window=remembered(new.norm_window, norm, norm_threshold, norm == 0))
         if loss is not None:
             is_empty = (norm == 0) & (loss == 0)
-            losses = new.loss_window.push(loss, jnp.where(is_empty, 0, entries))
-            new = new._replace(loss_window=losses)
+            new = new._replace(
+                loss_window=remembered(new.loss_window, loss, loss_threshold, is_empty)
+            )
         return state._replace(spikes=select(is_full, new, spikes)), is_full & is_dropped
 
     def _threshold(self, window: Window, mean_rise: Scalar, deviation_rise: Scalar) -> Array:
@@ -205,6 +234,10 @@ class SkipSpikes:
         limit = mean_rise * mean + at_least_zero(self.threshold) * deviation_rise * deviation
         is_watching = window.window_length >= max(window.size // 2, 2)
         return jnp.where(is_watching & jnp.isfinite(limit), limit, NO_THRESHOLD)
+
+
+def _fixed_limit(limit: Scalar | None) -> Array:
+    return jnp.minimum(float32(NO_THRESHOLD if limit is None else limit), NO_THRESHOLD)
 
 
 def with_batch_size(

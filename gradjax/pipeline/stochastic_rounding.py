@@ -18,6 +18,7 @@ from gradjax.core import checks
 from gradjax.core.numerics import widen
 from gradjax.core.registry import declare
 from gradjax.core.sharding import collectives
+from gradjax.core.states import read, walk
 from gradjax.core.trees import (
     Leaves,
     Path,
@@ -25,6 +26,7 @@ from gradjax.core.trees import (
     endings,
     gradients,
     has_16_bits,
+    map_gradients,
     name_of,
     named_leaves,
     with_leaves,
@@ -34,6 +36,8 @@ from gradjax.pipeline.call import Call
 from gradjax.pipeline.pipeline import Pipeline, Stages
 from gradjax.pipeline.rounding import Rounding, in_float32, leaves_in_16_bits
 
+# Rounded apart, the two moments of these states could give a negative variance.
+_CENTERED = ("ScaleByRStdDevState", "ScaleByRStdDevWithCountState")
 # The multipliers of the hash "lowbias32" (Chris Wellons, 2018).
 _FIRST = np.uint32(0x7FEB352D)
 _SECOND = np.uint32(0x846CA68B)
@@ -65,7 +69,8 @@ def stochastic_rounding(
 
     A small step that is added to a bfloat16 weight is rounded away. This wrapper runs `tx` in
     float32, and rounds each new weight up or down at random, such that its mean is exact. Wider
-    leaves pass through.
+    leaves pass through. The guard does the same by default, so under one you need this wrapper only
+    for its options.
 
     The noise is a hash of the seed, the step, the leaf's path and the element's index. Replicas
     therefore round alike, and a resumed run is the same bit for bit.
@@ -78,7 +83,8 @@ def stochastic_rounding(
         tx: The whole optimizer, with any clipping. It sees float32 parameters and gradients.
         state_dtype: With `jnp.bfloat16`, the arrays that `tx` keeps in the shape of a 16-bit
             parameter are stored and rounded in the same way. AdamW then takes 6 bytes for each
-            parameter, the weight included.
+            parameter, the weight included. Centered RMSProp keeps float32 moments, because it takes
+            the root of their difference.
         seed: A whole number from 0 to 2**32 - 1.
 
     Examples:
@@ -111,8 +117,8 @@ class StochasticRounding(Rounding):
     """The settings of `stochastic_rounding`, and its rule."""
 
     name = "stochastic_rounding"
-    rounds_moments: bool
-    seed: Any
+    rounds_moments: bool = False
+    seed: Any = 0
 
     def start(self, tx: Any, params: Tree) -> tuple[Any, Tree]:
         """A count of 0, and the optimizer's state with its moments in `state_dtype`."""
@@ -150,8 +156,8 @@ class StochasticRounding(Rounding):
             if has_16_bits(old[path]) != has_16_bits(fresh[path]):
                 raise ValueError(
                     f"The state holds '{name_of(path)}' in {old[path].dtype}, but this program "
-                    f"keeps it in {fresh[path].dtype}. If state_dtype has changed since the state "
-                    "was saved, use gradjax.adopt(fresh_state, saved_state)."
+                    f"keeps it in {fresh[path].dtype}. To continue under other dtypes, "
+                    "use gradjax.adopt(fresh_state, saved_state)."
                 )
 
     def _with_stored_moments(
@@ -186,7 +192,14 @@ class StochasticRounding(Rounding):
             path: formats.at_random(x, stored[path].dtype, noise(path, x.shape))
             for path, x in exact.items()
         }
-        return weights, StochasticRoundingState(state.rounding.rounding_steps + 1, None)
+        return weights, self._next_state(state)
+
+    def _count(self, state: Stages, batch: Call) -> Array:
+        """The number that gives each step its own noise."""
+        return state.rounding.rounding_steps
+
+    def _next_state(self, state: Stages) -> Any:
+        return StochasticRoundingState(state.rounding.rounding_steps + 1, None)
 
     def _noise(
         self, state: Stages, batch: Call, owners: dict[Path, Path]
@@ -195,7 +208,7 @@ class StochasticRounding(Rounding):
         axes = batch.layout.axes(batch.params)
         indices = {name: index for index, name in enumerate(owners)}
         names = np.array([zlib.crc32(name_of(name).encode()) for name in owners], np.uint32)
-        key = _hashed(_hashed(jnp.asarray(self.seed, jnp.uint32)) + state.rounding.rounding_steps)
+        key = _hashed(_hashed(jnp.asarray(self.seed, jnp.uint32)) + self._count(state, batch))
         keys = _hashed(key ^ names)
         # Without the barrier, XLA would work out the keys again in the loop over each leaf.
         offsets, salts = lax.optimization_barrier((keys, _hashed(keys) | 1))
@@ -213,13 +226,40 @@ class StochasticRounding(Rounding):
         """The arrays that are stored in bfloat16, each with the parameter whose shape it has."""
         weights = leaves_in_16_bits(params)
         paths = gradients(params).keys()
+        if not self.rounds_moments:
+            return {}
+        kept = [
+            node.path for node in walk(read(optimizer)) if type(node.source).__name__ in _CENTERED
+        ]
         found = {}
-        for path, leaf in gradients(optimizer).items() if self.rounds_moments else ():
+        for path, leaf in gradients(optimizer).items():
+            if any(path[: len(start)] == start for start in kept):
+                continue
             owner = next((end for end in endings(path) if end in paths), None)
             # Where the parameters are one scalar, no path tells a moment from a hyperparameter.
             if owner in weights and leaf.shape == weights[owner].shape and (owner or leaf.ndim):
                 found[path] = owner
         return found
+
+
+class GuardRounding(StochasticRounding):
+    """The guard's default for 16-bit parameters. It has no state, and counts the calls."""
+
+    def start(self, tx: Any, params: Tree) -> tuple[Any, Tree]:
+        """The optimizer's state, with float32 moments."""
+        return None, tx.init(in_float32(params))
+
+    def as_returned(self, updates: Tree, grads: Tree, params: Tree) -> Tree:
+        """16-bit gradients give 16-bit updates, as in optax. A small step is exact in them."""
+        weights = leaves_in_16_bits(params)
+        like = {path: weights[path] for path in leaves_in_16_bits(grads) if path in weights}
+        return map_gradients(lambda path, x: x.astype(like.get(path, x).dtype), updates)
+
+    def _count(self, state: Stages, batch: Call) -> Array:
+        return batch.steps.last.astype(jnp.uint32)
+
+    def _next_state(self, state: Stages) -> None:
+        return None
 
 
 def _with_stored_results(

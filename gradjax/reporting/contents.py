@@ -22,12 +22,12 @@ from gradjax.core.trees import (
     Tree,
     decode_names,
     endings,
+    has_16_bits,
     is_inexact,
     name_of,
     some_of,
 )
 from gradjax.pipeline.pipeline import Stages, pipelines_in
-from gradjax.pipeline.rounding import ADVICE, unprotected
 
 _FP8_NAME = re.compile(r"(input|kernel|output_grad)_(scale|amax_history)$")
 # Until then, a weight that starts at zero can keep the gradient from the layers before it.
@@ -162,11 +162,18 @@ class Contents:
         """Paragraphs on the weights that do not move, although nothing is dropped."""
         texts = []
         parameters = {own.path: own.array for own in self.held if own.role is Role.PARAMETER}
-        rounded = unprotected(self._pipelines[0], parameters) if self._pipelines else []
-        if rounded:
+        rounded = [path for path, array in parameters.items() if has_16_bits(array)]
+        if any(node.is_a(optax.PartitionState) for node in walk(self.nodes)):
+            # Only its moments show that a leaf in a partition is trained. A frozen one has none.
+            trained = {path for _, path, _ in moments_in(self.nodes)}
+            rounded = [path for path in rounded if not trained.isdisjoint(endings(path))]
+        if rounded and self._pipelines and not any(x.guard or x.rounding for x in self._pipelines):
             names = some_of(name_of(path[len(self.home) :]) for path in rounded)
-            dtype = parameters[rounded[0]].dtype
-            texts.append(f"These {dtype} parameters round their updates away: {names}.\n{ADVICE}")
+            texts.append(
+                f"These {parameters[rounded[0]].dtype} parameters round their updates away: "
+                f"{names}.\nAdd gradjax.skip_nonfinite, which rounds them stochastically, or keep "
+                "the parameters in float32."
+            )
         if groups := self._without_gradient():
             texts.append(
                 f"These groups have never had a gradient: {some_of(groups)}.\nLook for a "

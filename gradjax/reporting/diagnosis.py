@@ -15,7 +15,7 @@ from gradjax.core.sharding.types import on_host
 from gradjax.core.states import Node, outermost, read, walk
 from gradjax.core.trees import Path, Tree, name_of, shared_depth
 from gradjax.pipeline.guard import LOSS_FINITE, GuardState
-from gradjax.pipeline.pipeline import pipelines_in
+from gradjax.pipeline.pipeline import Stages, pipelines_in
 from gradjax.reporting import trends
 from gradjax.reporting.contents import Contents, Held, Role, held_in
 from gradjax.reporting.history import History
@@ -195,7 +195,8 @@ def _named(members: list[tuple[int, ...]]) -> str:
 
 def _of_member(run: Node, contents: Contents, history: History | None, has_model: bool) -> _Verdict:
     pipelines = list(pipelines_in([run]))
-    guard = next((state.guard for state in pipelines if state.guard), None)
+    guarded = next((state for state in pipelines if state.guard), None)
+    guard = guarded.guard if guarded else None
     loss_scale = next((node.state for node in walk([run]) if node.is_a(LossScale)), None)
     if history is not None and guard is not None:
         history = dataclasses.replace(history, calls=int(guard.attempted_steps))
@@ -205,7 +206,7 @@ def _of_member(run: Node, contents: Contents, history: History | None, has_model
     incidents = [incident for state in pipelines for incident in incidents_of(state)]
     incidents.sort(key=lambda incident: -incident.step)
 
-    lines = [f"Training diverged: {_cause(guard, loss_scale)}."] if has_diverged else []
+    lines = [f"Training diverged: {_cause(guarded, loss_scale)}."] if has_diverged else []
     lines += nonfinite + slow + ([] if history is None else trends.lost_losses(history))
     # Where a deeper cause is known, the advice on a single step would point away from it.
     is_symptom = slow or contents.has_nonfinite_weights()
@@ -234,7 +235,8 @@ def _on_the_scale(guard: GuardState | None, loss_scale: LossScale | None) -> lis
     if loss_scale.scale < 1:
         return [
             f"The loss scale is {loss_scale.scale:g}. Below 1 it makes small gradients vanish "
-            "in fp16. If bad batches drove it down, use dynamic_loss_scale(keep_on_bad_loss=True)."
+            "in fp16. Remove the cause of the overflows, and raise it again with "
+            "gradjax.reset_guard(state, scale=2.0**15)."
         ]
     if (
         guard
@@ -249,10 +251,13 @@ def _on_the_scale(guard: GuardState | None, loss_scale: LossScale | None) -> lis
     return []
 
 
-def _cause(guard: GuardState | None, loss_scale: LossScale | None) -> str:
+def _cause(state: Stages | None, loss_scale: LossScale | None) -> str:
     if loss_scale is not None and loss_scale.hit_minimum:
         minimum = loss_scale.min_loss_scale
         return "the loss scale fell to its minimum" + (f" of {minimum:g}" if minimum else "")
-    if guard is not None and guard.consecutive_skips > 0:
-        return f"{guard.consecutive_skips} steps in a row were dropped (max_consecutive_skips)"
+    if state and state.guard.consecutive_skips > 0 and (state.dropped or not state.applied):
+        return (
+            f"{state.guard.consecutive_skips} steps in a row were dropped, or more with only a few "
+            "good ones between them (max_consecutive_skips)"
+        )
     return "it was marked so at an earlier step, and the mark stays"

@@ -46,9 +46,9 @@ class History:
             if not all(issubclass(kind, Mapping) for kind in set(map(type, rows))):
                 raise ValueError(_FORMS)
             return cls(_columns_of_rows(rows), range(len(rows)))
-        columns = {
-            key: _steps_first(values, members) for key, values in _flattened(history).items()
-        }
+        columns = _flattened(history)
+        length = next((len(x) for x in columns.values() if _rank(x) == 1), None)
+        columns = {key: _steps_first(key, x, members, length) for key, x in columns.items()}
         lengths = set(map(_length, columns.values()))
         if None in lengths or len(lengths) > 1:
             raise ValueError(_FORMS)
@@ -165,11 +165,31 @@ def _length(values: Any) -> int | None:
     return len(values) if isinstance(values, list) or np.ndim(values) else None
 
 
-def _steps_first(values: Any, members: tuple[int, ...]) -> Any:
-    """A `scan` inside a `vmap` gives a series for each member."""
-    shape = getattr(values, "shape", ())
-    has_members_first = members and shape[:-1] == members and shape[1:] != members
-    return np.moveaxis(np.asarray(values), -1, 0) if has_members_first else values
+def _rank(values: Any) -> int:
+    return 1 if isinstance(values, list) else np.ndim(values)
+
+
+def _steps_first(key: str, values: Any, members: tuple[int, ...], length: int | None) -> Any:
+    """The series with its steps on the first axis, if something tells which axis that is.
+
+    `length` is that of a series with a single axis. A `scan` inside a `vmap` has the steps last.
+    """
+    if _rank(values) < 2:
+        return values
+    shape = values.shape
+    if members and shape[:-1] == members and shape[1:] != members:
+        return np.moveaxis(np.asarray(values), -1, 0)
+    if (members and shape[1 : 1 + len(members)] == members) or shape[0] == length:
+        return values
+    rows = np.reshape(values, (len(values), -1))
+    # The replicas of a `pmap` all have the same values.
+    if np.array_equal(rows, np.broadcast_to(rows[:, :1], rows.shape), equal_nan=True):
+        return values
+    raise ValueError(
+        f"history['{key}'] has the shape {shape}, and nothing tells which axis holds the steps. "
+        "Pass the series of one member, or put the steps first and add the key 'step' with their "
+        "numbers."
+    )
 
 
 def _as_floats(column: Any, rows: range) -> np.ndarray:

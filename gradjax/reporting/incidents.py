@@ -8,7 +8,7 @@ from gradjax.core.loss_scale import LossScale
 from gradjax.core.numerics import NO_THRESHOLD
 from gradjax.core.trees import decode_names
 from gradjax.pipeline.call import Steps
-from gradjax.pipeline.guard import LOSS_FINITE, LOSS_NOT_FINITE, GuardState
+from gradjax.pipeline.guard import LOSS_FINITE, LOSS_INFINITE_ANYWAY, LOSS_NOT_FINITE, GuardState
 from gradjax.pipeline.layer_norms import SpikeRecord
 from gradjax.pipeline.pipeline import Stages
 
@@ -76,7 +76,8 @@ def _is_routine(guard: GuardState, loss_scale: LossScale | None) -> bool:
         return False
     last = guard.last_overflow
     are_few = guard.skipped_steps <= _ROUTINE_OVERFLOWS + _ROUTINE_SHARE * guard.attempted_steps
-    return bool(are_few and last.overflow_loss == LOSS_FINITE and last.overflow_scale > 1)
+    was_too_high = last.overflow_scale > 1 and not _was_kept(guard, loss_scale)
+    return bool(are_few and last.overflow_loss == LOSS_FINITE and was_too_high)
 
 
 def _overflowed_leaves(guard: GuardState) -> str:
@@ -122,6 +123,11 @@ def _overflow_advice(guard: GuardState, loss_scale: LossScale | None) -> str:
         advice = (
             "The loss scale has been lowered since. A few overflows are how it finds its limit."
         )
+    elif _was_kept(guard, loss_scale):
+        advice = (
+            "The loss scale was kept, because the gradients before were far from overflowing. "
+            f"Look at that step's data. {backward}"
+        )
     elif last.overflow_scale > 1:
         advice = (
             "Lowering the loss scale could have helped: use a dynamic one with a lower "
@@ -134,6 +140,8 @@ def _overflow_advice(guard: GuardState, loss_scale: LossScale | None) -> str:
         )
     if last.overflow_loss == LOSS_FINITE:
         return f"The loss was finite. {advice}"
+    if last.overflow_loss == LOSS_INFINITE_ANYWAY:
+        return f"The loss is infinite even on good steps, so take it in float32. {advice}"
     advice += " To learn whether the loss was finite, pass stats= from gradjax.value_and_grad."
     if loss_scale is None:
         return advice
@@ -141,6 +149,16 @@ def _overflow_advice(guard: GuardState, loss_scale: LossScale | None) -> str:
         f"{advice} Only that function, or scale_loss with unscale, applies the loss scale. A "
         "trainer that takes its own gradients does not."
     )
+
+
+def _was_kept(guard: GuardState, loss_scale: LossScale) -> bool:
+    """Whether `keep_on_bad_loss` is known to have kept the scale at the last overflow."""
+    last = guard.last_overflow
+    if not loss_scale.keep_on_bad_loss or loss_scale.hysteresis > 1 or loss_scale.tolerance:
+        return False
+    could_shrink = loss_scale.scale > loss_scale.threshold and not loss_scale.hit_minimum
+    could_regrow = guard.attempted_steps - last.overflow_step >= loss_scale.scale_window
+    return bool(loss_scale.scale == last.overflow_scale and could_shrink and not could_regrow)
 
 
 def _calls_left_out(state: Stages) -> Incident | None:
@@ -180,7 +198,7 @@ def _last_spike(state: Stages) -> Incident | None:
     elif spikes.spike_skipped and np.isfinite(spikes.spike_grad_norm):
         cause = "In the last batch, the loss was not finite or was above its threshold. "
     # Without a record, a spike can be dated only while it is the last call.
-    is_now = state.guard and not state.overflowed and state.guard.consecutive_skips > 0
+    is_now = state.guard and state.completed_batch and spikes.spike_skipped
     return Incident(
         int(state.guard.attempted_steps) if is_now else 0,
         f"{summary}.\n{cause}To learn when, and in which layers, add gradjax.track_layers.",

@@ -45,9 +45,9 @@ def plot_metrics(
     Args:
         history: One dict for each step, such as `{"loss": loss, **metrics(state)}`, or one dict of
             series, as from `jax.lax.scan`. Dicts may be nested, and a key may be missing on some
-            steps. `"step"`, if it is there, is the horizontal axis. A series has the steps on its
-            first axis, and is averaged over any others. So of a `scan` inside a `vmap`, pass one
-            member, or `jax.tree.map(jnp.transpose, history)`.
+            steps. `"step"`, if it is there, is the horizontal axis. A series with several axes
+            must have the steps first, beside one series with a single axis such as `"step"`. It is
+            averaged over its other axes.
         path: Where to save the figure, if anywhere.
 
     Returns:

@@ -173,7 +173,7 @@ def _falling_scale(history: History) -> str | None:
         f"The loss scale has kept falling since about {history.when(rows[start])}, from "
         f"{scales[rows[start]]:g} to {scales[rows[-1]]:g}. Either some gradient keeps growing, "
         "which the peaks of gradjax.check_numerics(train_step)(state, batch) show, or bad batches "
-        "drive it down, which dynamic_loss_scale(keep_on_bad_loss=True) prevents."
+        "drive it down, as they do under keep_on_bad_loss=False or if many come in a row."
     )
 
 

@@ -9,7 +9,7 @@ from jax import Array
 from gradjax.core.fp8 import assigned, in_new_loss_scale, is_scaled, state_leaves
 from gradjax.core.gradient_stats import has_no_weight
 from gradjax.core.registry import declare
-from gradjax.core.states import arrays_in, find, read, walk
+from gradjax.core.states import arrays_in, read, walk
 from gradjax.core.trees import Leaves, Scalar, Tree
 from gradjax.pipeline.call import Call
 from gradjax.pipeline.pipeline import Stages
@@ -33,7 +33,7 @@ PENDING_FP8 = declare(
 
 def start(state: Stages, fp8_state: Leaves) -> Stages:
     """The state, with room for pending values if the optimizer gathers calls."""
-    if not fp8_state or not _open_calls(state):
+    if not fp8_state or not state.open_calls:
         return state
     return state._replace(fp8=PendingFp8State(list(map(jnp.zeros_like, fp8_state.values())), None))
 
@@ -52,7 +52,7 @@ def record(state: Stages, call: Call, old: Leaves, growth: Scalar) -> tuple[Stag
             path: jnp.where(is_used, jnp.maximum(pending, new[path]), pending)
             for path, pending in zip(old, state.fp8.pending_fp8, strict=True)
         }
-        is_open = jnp.any(jnp.stack(_open_calls(state)) > 0)
+        is_open = jnp.any(jnp.stack(state.open_calls) > 0)
         is_assigned &= ~is_open
         pending = [jnp.where(is_open, x, 0) for x in in_new_loss_scale(new, growth).values()]
         state = state._replace(fp8=PendingFp8State(pending, None))
@@ -69,10 +69,3 @@ def scaled_leaves(state: Tree) -> Leaves:
             indexed = enumerate(state_leaves(node.outer[-1].fields.get("params")))
             paths += [(*node.path, "pending_fp8", str(i)) for i, own in indexed if is_scaled(own)]
     return {path: arrays[path] for path in paths}
-
-
-def _open_calls(state: Stages) -> list[Array]:
-    """How many calls the accumulator, or each `optax.MultiSteps`, holds."""
-    if state.accumulator:
-        return [state.accumulator.batch.batch_calls]
-    return [own.mini_step for own in find(state.optimizer, optax.MultiStepsState)]

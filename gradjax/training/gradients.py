@@ -1,6 +1,5 @@
 """`value_and_grad`: its options, its checks and the form of its results."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +15,7 @@ from gradjax.core.prefix import Prefix
 from gradjax.core.sharding import collectives, types
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.sharding.types import Axes, AxisName
+from gradjax.core.states import read
 from gradjax.core.trees import (
     Leaves,
     Path,
@@ -26,6 +26,7 @@ from gradjax.core.trees import (
     map_named,
     name_of,
 )
+from gradjax.pipeline.pipeline import pipelines_in
 from gradjax.training import outputs, slicing
 from gradjax.training.step import Step, run_replicas
 from gradjax.training.train_state import TrainState, pipeline_of
@@ -35,7 +36,7 @@ def value_and_grad(
     loss_fn: Callable[..., Any],
     *,
     has_aux: bool = False,
-    aux_reduce: Tree = "mean",
+    aux_reduce: Tree = None,
     microbatches: int = 1,
     replicas: int = 1,
     axis_name: AxisName = None,
@@ -50,8 +51,9 @@ def value_and_grad(
 
     and gives the global mean loss, or `(loss, aux)`, and unscaled gradients in at least
     float32. `state` is any tree that may hold a `LossScale`. It is required, though it may be
-    `None`, because forgetting it would turn scaling off unseen. These keywords are optional, and
-    `loss_fn` gets the first three under the same names:
+    `None`, because forgetting it would turn scaling off unseen. A backward pass in fp16 is refused
+    without a loss scale. These keywords are optional, and `loss_fn`
+    gets the first three under the same names:
 
     - `rng`: a key, made distinct for each microbatch and replica.
     - `carry`: state such as batch statistics. `loss_fn` returns the new one last, it passes from
@@ -71,7 +73,8 @@ def value_and_grad(
         aux_reduce: `"mean"`, `"sum"`, `"max"`, `"stack"` or `"concat"`, or a prefix tree of them.
             A stack has one row for each microbatch of each of `replicas`. `"concat"` is for aux
             with one row for each example, such as logits, and gives them in the batch's order.
-            Those two stay local along `axis_name`.
+            Those two stay local along `axis_name`. The default is the mean, and refuses aux that
+            seems to have a row for each example.
         microbatches: Runs this many strided slices of the batch in turn, to save memory.
         replicas: For plain `jit`: runs this many contiguous slices side by side. Set to the number
             of devices that share the batch, it gives a sample of the gradient from each, and one
@@ -81,6 +84,7 @@ def value_and_grad(
             that of a `TrainState` given as `state`, for leaves with the paths and shapes of its
             own.
         weight_fn: A microbatch's weight, such as its count of tokens. The default is its length.
+            A loss that divides by such a count needs it if the batch is cut into pieces.
             One of weight 0 is left out, and if all are, the loss and the gradients are 0.
 
     Examples:
@@ -95,7 +99,7 @@ def value_and_grad(
     checks.flag("has_aux", has_aux)
     microbatches = int(microbatches)
     replicas = int(replicas)
-    reductions = outputs.aux_reductions(aux_reduce)
+    reductions = None if aux_reduce is None else outputs.aux_reductions(aux_reduce)
     own_layout = Layout.of(sharded_over).of_trained_part()
 
     @checks.needs_state
@@ -126,6 +130,7 @@ def value_and_grad(
             carry=carry,
             normalizers=normalizers,
             preconditioner=preconditioner,
+            accumulates=any(own.accumulator for own in pipelines_in(read(state))),
         )
         shared, local_aux = run_replicas(step, batch, replicas) if replicas > 1 else step.run(batch)
         stats = shared.stats.replace(found_no_scale=state is not None and step.scale is None)
@@ -169,11 +174,10 @@ def _layout_in(state: Tree, params: Tree, axes: Axes) -> Layout:
     unknown = [path for path in given if path not in shapes]
     splits_replicas = set(axes) & set(types.union(*layout.axes(own).values()))
     if unknown and splits_replicas and not all(map(types.is_typed, splits_replicas)):
-        warnings.warn(
+        raise ValueError(
             f"The state says that some of its parameters are split over {sorted(splits_replicas)}, "
-            f"but it has no leaf '{name_of(unknown[0])}', which therefore counts as whole. Pass "
-            "sharded_over= to value_and_grad for the tree that it differentiates.",
-            stacklevel=3,
+            f"but it has no leaf '{name_of(unknown[0])}', so it cannot say whether that is. Pass "
+            "sharded_over= to value_and_grad for the tree that it differentiates."
         )
     inherited = [(p, entries[p]) for p, leaf in given.items() if shapes.get(p) == leaf.shape]
     return Layout(Prefix("sharded_over", (((), None), *inherited)))

@@ -5,7 +5,6 @@ bring back a sum and a count.
 """
 
 import dataclasses
-import warnings
 from typing import Any, NoReturn
 
 import jax
@@ -200,11 +199,10 @@ def _check_maps_inside_loss(normalizer: _Tracked, named: Axes) -> None:
         )
     for axis in types.without(inside, named):
         if collectives.size((axis,)) > 1 and not types.is_typed(axis):
-            warnings.warn(
+            raise ValueError(
                 f"A normalizer stands in a shard_map with check_vma=False. Each device along "
-                f"{axis!r} sees only a share of the gradient, so the layer makes it too strong. "
-                "Use check_vma=True, or move the layer out of the shard_map.",
-                stacklevel=3,
+                f"{axis!r} sees only a share of the gradient, so the layer would be too strong. "
+                "Use check_vma=True, or move the layer out of the shard_map."
             )
 
 

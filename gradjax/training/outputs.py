@@ -1,6 +1,5 @@
 """What `loss_fn` returns, and how that is merged over microbatches and replicas."""
 
-import warnings
 from collections import defaultdict
 from typing import Any
 
@@ -69,23 +68,26 @@ def largest(values: Array, is_used: Array, axes: Axes) -> Array:
 
 
 def reduce_aux(
-    aux: Tree, reductions: Prefix, shares: Array, axes: Axes, example_shapes: list[tuple[int, ...]]
+    aux: Tree,
+    reductions: Prefix | None,
+    shares: Array,
+    axes: Axes,
+    example_shapes: list[tuple[int, ...]],
 ) -> tuple[Tree, Tree]:
     """Two trees with `None` in each other's places: the merged leaves, and the local ones.
 
     Args:
         aux: With a first axis of microbatches.
-        reductions: How to reduce each leaf.
+        reductions: How to reduce each leaf, if the caller has said so.
         shares: Each microbatch's share of the batch's weight.
         axes: The axes that hold the replicas.
         example_shapes: The shapes of one microbatch's leaves.
     """
-    ways = reductions.per_leaf(aux)
+    ways = (reductions or aux_reductions("mean")).per_leaf(aux)
     rows = {shape[0] for shape in example_shapes if shape}
     # Logits may have their examples and positions flattened into one axis.
     tokens = {shape[0] * shape[1] for shape in example_shapes if len(shape) > 1}
     is_cut = len(shares) * collectives.size(axes) > 1
-    is_named = any(path for path, _ in reductions.entries)
 
     def merge(path: Path, values: Array) -> Array | None:
         if ways[path] in _LOCAL:
@@ -100,8 +102,12 @@ def reduce_aux(
         _check_has_mean(path, values)
         has_rows = values.ndim > 1 and values.shape[1] in rows
         has_tokens = values.ndim > 2 and values.shape[1] in tokens
-        if is_cut and not is_named and (has_rows or has_tokens):
-            _warn_of_averaged_rows(path)
+        if is_cut and reductions is None and (has_rows or has_tokens):
+            raise ValueError(
+                f"The aux leaf '{name_of(path)}' seems to have one row for each example, and a "
+                "mean would average the rows of different examples. Pass aux_reduce='concat' to "
+                "get all rows, or aux_reduce='mean' if the mean is what you want."
+            )
         return weighted_sum(widen(values), shares, axes)
 
     def keep(path: Path, values: Array) -> Array | None:
@@ -183,12 +189,3 @@ def _check_has_mean(path: Path, values: Array) -> None:
             f"The aux leaf '{name_of(path)}' is {values.dtype}, which has no mean. Cast it to a "
             "float, or set aux_reduce to 'sum', 'max', 'stack', 'concat', or a tree of them."
         )
-
-
-def _warn_of_averaged_rows(path: Path) -> None:
-    warnings.warn(
-        f"The aux leaf '{name_of(path)}' seems to have one row for each example, and "
-        "aux_reduce='mean' averages the rows of different examples. Pass aux_reduce='concat' to "
-        "get all rows. If the mean is what you want, give aux_reduce as a tree that says so.",
-        stacklevel=2,
-    )

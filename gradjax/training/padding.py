@@ -9,16 +9,17 @@ and counts with the weight 0.
 """
 
 import dataclasses
-from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from gradjax.core.sharding import collectives, types
-from gradjax.core.sharding.traffic import Traffic
 from gradjax.core.sharding.types import Axes
 from gradjax.core.trees import Tree, is_key
+from gradjax.training.loss_trace import LossTrace
 from gradjax.training.slicing import Weights
 
 
@@ -36,17 +37,17 @@ class Padding:
 
     @classmethod
     def of(
-        cls, microbatch: Tree, weights: Weights, place: int | Array, traffic: Callable[[], Traffic]
+        cls, microbatch: Tree, weights: Weights, place: int | Array, trace: LossTrace
     ) -> "Padding":
-        """The rule above for the microbatch at `place`, whose `array_leaves` `traffic` follows."""
+        """The rule above for the microbatch at `place`, whose `array_leaves` `trace` follows."""
         if weights.equal:
             return cls(microbatch)
         weight = weights.local[place]
         mapped = types.without(weights.axes, [collectives.REPLICAS])
-        if not mapped or not traffic().loss_crosses(mapped):
+        if not mapped or not trace.traffic.loss_crosses(mapped):
             return cls(microbatch, is_used=weight != 0)
 
-        sent = traffic().inputs_sent_over(mapped)
+        sent = trace.traffic.inputs_sent_over(mapped)
         arrays = array_leaves(microbatch)
         private = [index for index, x in enumerate(arrays) if index not in sent and not is_key(x)]
         borrowed = _borrow_if_empty([arrays[index] for index in private], weight, weights.axes)
@@ -65,14 +66,20 @@ class Padding:
 
 
 def array_leaves(microbatch: Tree) -> list[Array]:
-    """The leaves that can differ between devices. Any other leaf is a constant."""
-    return [leaf for leaf in jax.tree.leaves(microbatch) if isinstance(leaf, Array)]
+    """The leaves that can differ between devices or calls. Any other leaf is a constant."""
+    return list(filter(_is_array, jax.tree.leaves(microbatch)))
 
 
 def with_array_leaves(microbatch: Tree, arrays: list[Array]) -> Tree:
     """The microbatch with new `array_leaves`."""
     remaining = iter(arrays)
-    return jax.tree.map(lambda x: next(remaining) if isinstance(x, Array) else x, microbatch)
+    return jax.tree.map(lambda x: next(remaining) if _is_array(x) else x, microbatch)
+
+
+def _is_array(leaf: Any) -> bool:
+    # Under a map, a NumPy array is a constant that all devices share.
+    is_numpy = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf"
+    return isinstance(leaf, Array) or (is_numpy and not types.manual_axes())
 
 
 def _borrow_if_empty(arrays: list[Array], weight: Array, axes: Axes) -> list[Array]:

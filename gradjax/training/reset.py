@@ -1,6 +1,5 @@
 """The way back for a run that is marked as diverged."""
 
-import warnings
 from typing import Any
 
 import jax.numpy as jnp
@@ -74,12 +73,11 @@ def _fp8_state_in(scale: Scalar, state: Tree) -> Leaves:
         nearest = [run for run in runs if shared_depth(path, run.path) == depth]
         scales = [node.state.scale for node in walk(nearest) if node.is_a(LossScale)]
         if scales and len(nearest) > 1:
-            warnings.warn(
-                "The fp8 state stays in its old loss scale, because it could belong to several "
-                "runs. Reset each run by itself, together with its model.",
-                stacklevel=3,
+            raise ValueError(
+                "The fp8 state has to follow the new loss scale, but could belong to several "
+                "runs. Reset each run by itself, together with its model."
             )
-        elif scales:
+        if scales:
             moved[path] = fp8.rescaled(leaf, scale / scales[0])
     return moved
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,18 +10,25 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradjax.core import fp8
-from gradjax.core.gradient_stats import GradientStats, preconditioning
+from gradjax.core.gradient_stats import GradientStats, masked_mean_error, preconditioning
 from gradjax.core.numerics import divide, real_dtype
 from gradjax.core.prefix import Prefix
 from gradjax.core.sharding import collectives, types
 from gradjax.core.sharding.layout import Layout
-from gradjax.core.sharding.traffic import Traffic
 from gradjax.core.sharding.types import Axes
 from gradjax.core.trees import Leaves, Scalar, Tree, gradients, map_gradients, name_of, with_leaves
 from gradjax.pipeline.branching import conform, select
 from gradjax.training import normalizer, outputs, slicing
+from gradjax.training.loss_trace import LossTrace, runs_in_float16
 from gradjax.training.padding import Padding, array_leaves, with_array_leaves
 from gradjax.training.sample_mean import Accumulator, Groups
+
+_NEEDS_A_SCALE = (
+    "The backward pass runs in float16 and state has no loss scale, so small gradients would be "
+    "rounded to zero. Give loss_scale=gradjax.dynamic_loss_scale() to TrainState.create or to "
+    "skip_nonfinite, and pass that state as state=. To go without scaling on purpose, use "
+    "gradjax.static_loss_scale(1)."
+)
 
 
 class Shared(NamedTuple):
@@ -47,6 +53,8 @@ class _Byproducts(NamedTuple):
 
     Attributes:
         is_used: Whether its backward pass enters the gradient, as `Padding` has decided.
+        masked_mean: `()` for a masked mean without weights, and else `None`. Unlike a flag, that
+            is still known after a `scan`.
     """
 
     loss: Array
@@ -54,15 +62,21 @@ class _Byproducts(NamedTuple):
     normalizer_reports: Any
     fp8_state: list[Array]
     is_used: Array
+    masked_mean: tuple[()] | None
 
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """One call of the function that `value_and_grad` returns, as one replica sees it."""
+    """One call of the function that `value_and_grad` returns, as one replica sees it.
+
+    Attributes:
+        reductions: The option `aux_reduce`, or `None` if it was not given.
+        accumulates: Whether the state has an accumulator, which would average several calls.
+    """
 
     loss_fn: Callable[..., Any]
     has_aux: bool
-    reductions: Prefix
+    reductions: Prefix | None
     microbatches: int
     weight_fn: Callable[[Tree], Scalar] | None
     axes: Axes
@@ -73,6 +87,7 @@ class Step:
     carry: Tree
     normalizers: Tree
     preconditioner: Tree
+    accumulates: bool
 
     @functools.cached_property
     def trained(self) -> Tree:
@@ -103,6 +118,7 @@ class Step:
             spread=spread.replace(preconditioned=self.preconditioner is not None),
             carry=outputs.keep_finite(carry, self.carry, self.layout.model_axes(self.trained)),
             normalizers=normalizer.advance(self.normalizers, reports, shares, self.axes),
+            is_masked_mean=byproducts.masked_mean is not None,
         )
         shapes = slicing.microbatch_shapes(batch, count)
         aux, local_aux = outputs.reduce_aux(
@@ -129,15 +145,21 @@ class Step:
 
         def sample(carry: Tree, microbatch: Tree, place: Any) -> tuple[Groups, Tree, _Byproducts]:
             weight = relative_weights[place]
-            forward = functools.partial(self._forward, carry, place, scale * weight, weight)
-            traffic = functools.cache(lambda: _traffic(forward, microbatch, inputs))
-            padding = Padding.of(microbatch, weights, place, traffic)
+            forward = functools.partial(self._forward, place, scale * weight, weight)
+            trace = _trace(forward, microbatch, inputs, (self.rng, carry))
+            padding = Padding.of(microbatch, weights, place, trace)
             loss, backward, (aux, new_carry) = jax.vjp(
-                functools.partial(forward, padding.microbatch), inputs, has_aux=True
+                functools.partial(forward, self.rng, carry, padding.microbatch),
+                inputs,
+                has_aux=True,
             )
-            self._check_reduced(loss, leaves, traffic)
+            self._check_reduced(loss, leaves, trace)
+            masked_mean = () if self._is_masked_mean(trace) else None
+            self._check_pieces(microbatch, trace)
             _check_weight(loss, weight)
             seed = types.vary((scale * weight).astype(loss.dtype), types.varying(loss))
+            if self.scale is None and runs_in_float16(backward, seed):
+                raise ValueError(_NEEDS_A_SCALE)
             (slopes,) = backward(seed)
 
             grads = padding.hide([types.for_arithmetic(grad) for grad in slopes.trained])
@@ -145,7 +167,9 @@ class Step:
             if not weights.equal:
                 new_carry = select(weights.local[place] != 0, new_carry, carry)
             is_used = jnp.asarray(True if padding.is_used is None else padding.is_used)
-            byproducts = _Byproducts(loss, aux, slopes.probes, slopes.fp8_state, is_used)
+            byproducts = _Byproducts(
+                loss, aux, slopes.probes, slopes.fp8_state, is_used, masked_mean
+            )
             by_path = dict(zip(leaves, grads, strict=True))
             return accumulator.microbatch(by_path, factors[place], place), new_carry, byproducts
 
@@ -165,12 +189,19 @@ class Step:
         return groups, carry, byproducts
 
     def _forward(
-        self, carry: Tree, place: Any, seed: Array, weight: Array, microbatch: Tree, inputs: _Inputs
+        self,
+        place: Any,
+        seed: Array,
+        weight: Array,
+        rng: Array | None,
+        carry: Tree,
+        microbatch: Tree,
+        inputs: _Inputs,
     ) -> tuple[Array, tuple[Tree, Tree]]:
         """The loss, the aux and the new carry. The backward pass will start from `seed`."""
         keywords = {}
-        if self.rng is not None:
-            keywords["rng"] = self._key(self.rng, place)
+        if rng is not None:
+            keywords["rng"] = self._key(rng, place)
         if carry is not None:
             keywords["carry"] = carry
         if self.normalizers is not None:
@@ -203,7 +234,7 @@ class Step:
             merged[path] = jnp.where(weights.total() == 0, old, new)
         return merged
 
-    def _check_reduced(self, loss: Array, leaves: Leaves, traffic: Callable[[], Traffic]) -> None:
+    def _check_reduced(self, loss: Array, leaves: Leaves, trace: LossTrace) -> None:
         """JAX differentiates the sum of all devices' losses. Only `axis_name` makes that a mean."""
         for path, leaf in leaves.items():
             summed = types.without(types.varying(loss), types.varying(leaf))
@@ -215,14 +246,45 @@ class Step:
                 )
         unnamed = types.may_differ(loss, types.without(types.manual_axes(), self.axes))
         for axis in unnamed:
-            if collectives.size((axis,)) > 1 and axis in traffic().axes_that_jax_differentiates():
-                warnings.warn(
+            if (
+                collectives.size((axis,)) > 1
+                and axis in trace.traffic.axes_that_jax_differentiates()
+            ):
+                raise ValueError(
                     f"loss_fn exchanges values over the axis {axis!r}, which is not in axis_name, "
-                    "and each device there has a loss of its own. The gradient is that of their "
-                    f"sum, up to {collectives.size((axis,))} times too large. Add {axis!r} to "
-                    "axis_name, or under check_vma=True take jax.lax.pmean of the loss over it.",
-                    stacklevel=2,
+                    "and each device there has a loss of its own. The gradient would be that of "
+                    f"their sum, up to {collectives.size((axis,))} times too large. Add {axis!r} "
+                    "to axis_name, and name the parameters that are split over it in "
+                    "sharded_over. Under check_vma=True, a jax.lax.pmean of the loss will do too."
                 )
+
+    @property
+    def _cutting_axes(self) -> Axes:
+        return tuple(axis for axis in self.axes if collectives.size((axis,)) > 1)
+
+    def _is_masked_mean(self, trace: LossTrace) -> bool:
+        """Whether an accumulator has to refuse this loss. If this call cuts it, that raises."""
+        if self.weight_fn is not None:
+            return False
+        is_cut = self.microbatches > 1 or self._cutting_axes
+        if is_cut and trace.is_masked_mean(or_over_devices=self.microbatches > 1):
+            raise ValueError(masked_mean_error("microbatches and devices"))
+        return self.accumulates and trace.is_masked_mean(or_over_devices=True)
+
+    def _check_pieces(self, microbatch: Tree, trace: LossTrace) -> None:
+        """Refuses noise that the batch's pieces would share, and shards that would be mixed."""
+        axes = self._cutting_axes
+        if self.microbatches > 1 or axes:
+            trace.check_noise_differs(slicing.length(microbatch), self.microbatches, axes)
+        untyped = [
+            axis for axis in axes if axis != collectives.REPLICAS and not types.is_typed(axis)
+        ]
+        if untyped:
+            entries = self.layout.prefix.per_leaf(self.trained)
+            paths = enumerate(gradients(self.trained))
+            trace.check_gathers(
+                {i: path for i, path in paths if entries[path] is None}, (*untyped,)
+            )
 
 
 def run_replicas(step: Step, batch: Tree, count: int) -> tuple[Shared, Tree]:
@@ -263,10 +325,13 @@ def _check_weight(loss: Array, weight: Array) -> None:
         )
 
 
-def _traffic(forward: Callable[..., Any], microbatch: Tree, inputs: _Inputs) -> Traffic:
-    """Traces the forward pass a second time, as a function of the microbatch's arrays."""
+def _trace(
+    forward: Callable[..., Any], microbatch: Tree, inputs: _Inputs, varying: tuple[Tree, Tree]
+) -> LossTrace:
+    """The forward pass as a function of the microbatch's arrays, the weights, `rng` and `carry`."""
 
-    def of_arrays(*arrays: Array) -> Any:
-        return forward(with_array_leaves(microbatch, list(arrays)), inputs)
+    def of_arrays(arrays: list[Array], weights: list[Array], varying: tuple[Tree, Tree]) -> Any:
+        batch = with_array_leaves(microbatch, arrays)
+        return forward(*varying, batch, inputs._replace(trained=weights))
 
-    return Traffic(of_arrays, array_leaves(microbatch))
+    return LossTrace(of_arrays, array_leaves(microbatch), inputs.trained, varying)

@@ -12,7 +12,6 @@ from flax.training import train_state
 from gradjax.core import fp8
 from gradjax.core.gradient_stats import GradientStats
 from gradjax.core.loss_scale import LossScale, scale_growth
-from gradjax.core.numerics import counted
 from gradjax.core.optax_states import TRAIN_STATE
 from gradjax.core.registry import declare
 from gradjax.core.sharding.layout import Layout
@@ -28,12 +27,12 @@ from gradjax.training.outputs import keep_finite
 class TrainState(train_state.TrainState):
     """A Flax `TrainState` that skips steps whose gradients overflow, and carries the loss scale.
 
-    Subclass it to add fields, such as batch statistics. Keep `params` in float32 and let the model
-    compute in fp16 or bf16, or else see `master_weights`. It reports `grad_norm`, `skipped`,
+    Subclass it to add fields, such as batch statistics. 16-bit parameters are rounded
+    stochastically, so that small steps are not lost. It reports `grad_norm`, `skipped`,
     `skipped_steps`, `dropped` and `diverged`.
 
     Attributes:
-        step: The number of calls of `apply_gradients` that did not overflow.
+        step: The number of calls of `apply_gradients`, dropped ones included.
         loss_scale: A `LossScale`, or `None`.
 
     Examples:
@@ -43,7 +42,7 @@ class TrainState(train_state.TrainState):
         ... )
         >>> state = state.apply_gradients(grads=jnp.array([1.0, jnp.inf]))
         >>> state.params.tolist(), int(state.step), float(state.loss_scale.scale)
-        ([1.0, 1.0], 0, 4.0)
+        ([1.0, 1.0], 1, 4.0)
     """
 
     loss_scale: LossScale | None
@@ -70,7 +69,7 @@ class TrainState(train_state.TrainState):
                 with the keys `"params"` and `"_overwrite_with_gradient"`, and `tx` sees the first.
             tx: The optimizer, with any clipping.
             loss_scale: From `dynamic_loss_scale` or `static_loss_scale`. fp16 needs one.
-            max_consecutive_skips: This many dropped steps in a row mark the run as diverged.
+            max_consecutive_skips: As in `skip_nonfinite`.
             sharded_over: As in `skip_nonfinite`.
             **fields: The fields that a subclass adds.
         """
@@ -109,12 +108,11 @@ class TrainState(train_state.TrainState):
     ) -> Self:
         """Applies the gradients, keeps them for a later update, or drops them.
 
-        | The call is | Parameters, optimizer | `fields` | `step` |
-        |---|---|---|---|
-        | applied | move | move | +1 |
-        | kept by `accumulate` | stay | move | +1 |
-        | dropped as a spike | stay | stay | +1 |
-        | an overflow | stay | stay | stays |
+        | The call is | Parameters, optimizer | `fields` |
+        |---|---|---|
+        | applied | move | move |
+        | kept by `accumulate` | stay | move |
+        | dropped, as an overflow or a spike | stay | stay |
 
         In a field, a module also stays if one of its values would stop being finite. Set what must
         always advance with `replace`.
@@ -143,7 +141,7 @@ class TrainState(train_state.TrainState):
             )
             fields[name] = select(stages.dropped, old, new)
         return self.replace(
-            step=counted(self.step, ~stages.overflowed),
+            step=optax.safe_increment(self.step),
             params=fp8.joined(self.params, trained, fp8_leaves),
             opt_state=pack(stages).inner_state,
             loss_scale=stages.loss_scale,

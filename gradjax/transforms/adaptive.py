@@ -18,7 +18,7 @@ from gradjax.core.norms.p_norms import combine
 from gradjax.core.norms.roles import Roles, roles_of
 from gradjax.core.norms.rows import FIRST_AXIS, Stacking
 from gradjax.core.numerics import multiply
-from gradjax.core.prefix import is_function, per_leaf
+from gradjax.core.prefix import is_function, marks_per_leaf
 from gradjax.core.sharding import types
 from gradjax.core.sharding.layout import Layout, unknown_dimension
 from gradjax.core.sharding.types import Axes
@@ -94,7 +94,7 @@ def adaptive_grad_clip(
 
     def dimensions_within_units(updates: Tree) -> dict[Path, tuple[int, ...]]:
         leaves = gradients(updates)
-        excluded = per_leaf("exclude", exclude, updates)
+        excluded = marks_per_leaf("exclude", exclude, updates)
         layer_axes = stacking.layer_axes(updates)
         within = {}
         key_paths = [key_path for key_path, _ in jax.tree.leaves_with_path(updates)]

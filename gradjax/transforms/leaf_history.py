@@ -26,6 +26,9 @@ from gradjax.core.trees import (
 from gradjax.transforms import context
 from gradjax.transforms.clip_factor import clip_factor
 
+# A norm enters its leaf's history as at most this many times that history.
+_LARGEST_RISE = 3.0
+
 
 class LeafHistoryState(NamedTuple):
     """The state of `clip_by_leaf_history`. A layer of a stacked leaf counts as a leaf.
@@ -66,14 +69,15 @@ def clip_by_leaf_history(
 ) -> optax.GradientTransformationExtraArgs:
     """AdaGC (Wang et al., 2025, arXiv 2502.11034): clips each leaf against its own history γ.
 
-        in the leaf's warm-up:  g *= min(1, max_norm / global norm)    γ = min(γ, ‖g‖)
-        afterwards:             g *= min(1, ratio * γ / ‖g‖)           γ = decay γ + (1 - decay) ‖g‖
+        in the leaf's warm-up:  g *= min(1, max_norm / global norm)    γ = the mean of those ‖g‖
+        afterwards:             γ' = decay γ + (1 - decay) min(‖g‖, 3 γ)
+                                g *= min(1, ratio * γ / ‖g‖)
 
-    A norm of zero neither enters γ nor counts toward the warm-up. At the defaults γ grows by at
-    most 0.1% a step, so a leaf whose gradient starts tiny, as in LoRA, stays throttled for long.
-    So does every leaf after a change to much smaller batches. Watch `clipped_leaves`, the number of
-    leaves that their history clipped. It also reports `grad_norm`. A norm that is not finite makes
-    every update NaN.
+    The paper takes the smallest norm of the warm-up, and lets only the clipped norm enter γ. That
+    throttles a leaf whose gradient starts tiny, as in LoRA, for thousands of steps. Here γ can
+    grow by 4% a step. A norm of zero neither enters γ nor counts toward the warm-up, and one that
+    is not finite makes every update NaN. It reports `grad_norm`, and in `clipped_leaves` the number
+    of leaves that their history clipped.
 
     Args:
         ratio: How far above its γ a leaf's norm may lie.
@@ -142,10 +146,10 @@ def clip_by_leaf_history(
         factor = clip_factor(limit, jnp.where(is_warm & is_finite, norms, global_norm))
         clipped = norms * factor.coarse * factor.fine
 
-        smallest = jnp.where(steps == 0, clipped, jnp.minimum(gamma, clipped))
-        average = optax.incremental_update(clipped, gamma, forgotten(decay))
+        entry = jnp.where(is_warm, jnp.minimum(norms, _LARGEST_RISE * gamma), clipped)
+        rate = jnp.where(is_warm, forgotten(decay), 1 / float32(steps + 1))
         is_used = is_finite & (clipped > 0)
-        gamma = jnp.where(is_used, jnp.where(is_warm, average, smallest), gamma)
+        gamma = jnp.where(is_used, optax.incremental_update(entry, gamma, rate), gamma)
         state = state._replace(
             history_norms=state.history_norms.at[own].set(gamma),
             history_steps=state.history_steps.at[own].add((is_used & ~is_warm).astype(jnp.int32)),

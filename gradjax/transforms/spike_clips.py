@@ -1,6 +1,5 @@
 """Clipping to a threshold that follows the recent norms."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -29,6 +28,8 @@ from gradjax.transforms.window import Window
 # ZClip's averages take a spike as its clipped norm, so they cannot follow a large, lasting rise.
 # After this many spikes in a row, they start again.
 _LASTING_RISE = 100
+# Without `max_norm`, the warm-up clips to this many times the mean of the norms so far.
+_WARMUP_RATIO = 4.0
 
 
 class Moments(NamedTuple):
@@ -83,7 +84,7 @@ def clip_by_zscore(
     *,
     decay: Scalar = 0.97,
     warmup_steps: int = 25,
-    max_norm: Scalar | None = 1.0,
+    max_norm: Scalar | None = None,
     eps: Scalar = 1e-6,
     sharded_over: Tree = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -97,24 +98,26 @@ def clip_by_zscore(
     Args:
         threshold: The z-score above which a norm is a spike.
         decay: The factor of the moving mean and variance.
-        warmup_steps: The first steps only gather the mean and variance, under `max_norm`.
-        max_norm: A fixed limit that holds as well. `math.inf` or `None` lifts it.
+        warmup_steps: The first steps only gather the mean and variance.
+        max_norm: A fixed limit that holds as well. 1.0 gives ZClip's exact rule, and `math.inf`
+            that rule without a limit. With `None` there is none either, but the warm-up clips to
+            four times the mean of the norms so far.
         eps: Added to the deviation in z, and to the norm in the factor.
         sharded_over: As in `global_norm`.
 
     Examples:
-        >>> tx = gradjax.clip_by_zscore(warmup_steps=2, max_norm=None)
+        >>> tx = gradjax.clip_by_zscore(warmup_steps=2)
         >>> state = tx.init(jnp.zeros(()))
         >>> for norm in [1.0, 3.0, 102.0]:
         ...     update, state = tx.update(jnp.array(norm), state)
         >>> print(f"{update:.4f}")
         2.0625
     """
-    max_norm = math.inf if max_norm is None else max_norm
     checks.factor("threshold", threshold)
     checks.decay(decay)
     checks.count("warmup_steps", warmup_steps)
-    checks.limit("max_norm", max_norm)
+    if max_norm is not None:
+        checks.limit("max_norm", max_norm)
     checks.non_negative("eps", eps)
     layout = Layout.of(sharded_over)
 
@@ -132,11 +135,13 @@ def clip_by_zscore(
         z_threshold = at_least_zero(threshold)
         deviation = root(variance)
         z_unit = deviation + at_least_zero(eps)
-        bar = jnp.where(is_warm, mean + z_threshold * z_unit, jnp.inf)
+        early_bar = jnp.where((count > 0) & (max_norm is None), _WARMUP_RATIO * mean, jnp.inf)
+        bar = jnp.where(is_warm, mean + z_threshold * z_unit, early_bar)
         is_spike = norm > bar
         # z = (norm - mean) / z_unit, which is infinite where the norms so far were all equal.
         one_over_z = divide(z_unit, norm - mean)
-        clipped = jnp.where(is_spike, mean + deviation * z_threshold**2 * one_over_z, norm)
+        lowered = jnp.where(is_warm, mean + deviation * z_threshold**2 * one_over_z, early_bar)
+        clipped = jnp.where(is_spike, lowered, norm)
 
         # The warm-up is Welford's update: the exact mean and variance of the norms so far.
         rate = jnp.where(is_warm, forgotten(decay), 1 / (float32(count) + 1))
@@ -152,8 +157,9 @@ def clip_by_zscore(
         is_used = (norm > 0) & all_finite((norm, moments))
         moments = optax.tree.where(is_used, moments, state.norm_history)
 
-        limit = jnp.minimum(jnp.where(is_spike, clipped, jnp.inf), float32(max_norm))
-        return _clip(updates, norm, limit, eps, moments, jnp.minimum(bar, float32(max_norm)))
+        cap = float32(jnp.inf if max_norm is None else max_norm)
+        limit = jnp.minimum(jnp.where(is_spike, clipped, jnp.inf), cap)
+        return _clip(updates, norm, limit, eps, moments, jnp.minimum(bar, cap))
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -167,7 +173,8 @@ def clip_by_quantile(
 
     Args:
         quantile: From 0 to 1. About `1 - quantile` of the steps are clipped.
-        window: How many of the latest norms count. Zeros and non-finite ones never do.
+        window: How many of the latest norms count, up to a million. Zeros and non-finite ones
+            never do.
         eps: Added to the norm in the factor.
         sharded_over: As in `global_norm`.
 
@@ -180,7 +187,7 @@ def clip_by_quantile(
         2.0000
     """
     checks.fraction("quantile", quantile)
-    checks.count("window", window)
+    checks.window(window, minimum=1)
     checks.non_negative("eps", eps)
     layout = Layout.of(sharded_over)
 

@@ -99,7 +99,7 @@ def guarded(loss_scale, **options):
     )
 
 
-def test_bad_batches_leave_the_scale_alone_with_keep_on_bad_loss():
+def test_bad_batches_leave_the_scale_alone():
     def step(state, x):
         grad_fn = gradjax.value_and_grad(lambda w, x: jnp.float32(w.astype(x.dtype) * x).mean())
         _, grads, stats = grad_fn(state.params, jnp.full(1024, x, jnp.float16), state=state)
@@ -107,23 +107,19 @@ def test_bad_batches_leave_the_scale_alone_with_keep_on_bad_loss():
         return state, gradjax.metrics(state)
 
     batches = np.where(np.arange(2501) % 100 == 99, np.nan, 1)
-    state = guarded(gradjax.dynamic_loss_scale(2.0**14, keep_on_bad_loss=True))
+    state = guarded(gradjax.dynamic_loss_scale(2.0**14))
     _, metrics = jax.lax.scan(step, state, batches)
     last = {key: metrics[key][-1] for key in ("grad_norm", "skipped_steps", "loss_scale")}
     close(last, {"grad_norm": 1, "skipped_steps": 25, "loss_scale": 2**15})
 
 
-def test_a_bad_loss_is_skipped_and_counts_toward_divergence_but_an_overflow_still_shrinks():
-    before = guarded(
-        gradjax.dynamic_loss_scale(8.0, keep_on_bad_loss=True), max_consecutive_skips=2
-    )
-    state = before.apply_gradients(grads=jnp.ones(1), extra_args={"value": np.inf})
+def test_a_bad_batch_counts_toward_divergence_and_an_overflow_still_shrinks():
+    before = guarded(gradjax.dynamic_loss_scale(8.0), max_consecutive_skips=2)
+    state = before.apply_gradients(grads=jnp.full(1, np.nan), extra_args={"value": np.inf})
     identical((state.params, state.loss_scale), (before.params, before.loss_scale))
     assert gradjax.metrics(state)["skipped"]
     state = state.apply_gradients(grads=jnp.full(1, np.inf), extra_args={"value": 1.0})
     assert (state.loss_scale.scale, gradjax.metrics(state)["diverged"]) == (4, True)
-    with pytest.raises(ValueError, match="needs the loss"):
-        state.apply_gradients(grads=jnp.ones(1))
 
 
 @pytest.mark.parametrize("state", [None, guarded(gradjax.static_loss_scale(2.0**20))])

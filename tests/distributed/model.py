@@ -49,10 +49,12 @@ def batches():
         yield x, y, weights
 
 
-def loss_fn(params, batch):
+def loss_fn(params, batch, weighted=True):
     x, y, weights = batch
     hidden = jnp.tanh(x @ params["first"] + sum(params["shifts"]))
-    return jnp.sum(weights * (jnp.sum(hidden * params["last"], -1) - y) ** 2) / weights.sum()
+    return jnp.average(
+        (jnp.sum(hidden * params["last"], -1) - y) ** 2, weights=weights if weighted else None
+    )
 
 
 @functools.cache
@@ -160,7 +162,7 @@ class Run:
     def _loss(self, params, batch):
         if self.fsdp and self.how != "jit":
             params = {**params, "first": jax.lax.all_gather(params["first"], "data", tiled=True)}
-        return loss_fn(params, batch)
+        return loss_fn(params, batch, weighted=self.options["weight_fn"] is not None)
 
     def _step(self, state, batch):
         _, grads, stats = gradjax.value_and_grad(self._loss, **self.options)(

@@ -6,7 +6,6 @@
 import collections
 import dataclasses
 import sys
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -135,6 +134,8 @@ class Draw:
         else:
             output = jnp.sum(hidden * params["last"], -1)
             output = lax.psum(output, "model") if "model" in axes else output
+        if self.mask == "none":
+            return jnp.mean((output - y) ** 2)
         tokens = mask.sum() if self.divides_by_zero else jnp.maximum(mask.sum(), 1)
         return jnp.sum(mask * (output - y) ** 2) / tokens
 
@@ -205,17 +206,12 @@ class Draw:
         return loss, jax.tree.map(joined, jax.device_get(grads), param_specs)
 
     def check(self):
-        """Returns "right", "warning" or "error", and fails on a wrong answer or complaint."""
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", UserWarning)
-            try:
-                loss, grads = self.run()
-            except ValueError as error:
-                self._check_complaint(error)
-                return "error"
-        if caught:
-            self._check_complaint(caught[0].message)
-            return "warning"
+        """Returns "right" or "error", and fails on a wrong answer or complaint."""
+        try:
+            loss, grads = self.run()
+        except ValueError as error:
+            self._check_complaint(error)
+            return "error"
         expected_loss, expected = jax.jit(jax.value_and_grad(self.loss))(*self.data())
         close((loss, grads), (expected_loss, expected), 1e-4, 1e-5)
         return "right"

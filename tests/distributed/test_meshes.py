@@ -35,7 +35,7 @@ def test_twenty_steps_give_the_parameters_of_one_device(mode, one_device):
     run = model.Run(mode)
     params, metrics = run.train()
     close(params, one_device)
-    close((metrics["skipped_steps"], metrics["loss_scale"]), (1, 2**17))
+    close((metrics["skipped_steps"], metrics["loss_scale"]), (1, 2**18))
     close(metrics["noise_scale"], model.reference_noise_scale(**run.sampling), 1e-4)
 
 

@@ -1,7 +1,5 @@
 """Losses whose devices talk to each other, and parameters of unusual types."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -86,17 +84,14 @@ def gathered_output(w, x):
 
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_a_loss_for_each_device_of_a_tensor_axis(check_vma):
-    with pytest.warns(UserWarning, match="'model', which is not in axis_name"):
+    with pytest.raises(ValueError, match="'model', which is not in axis_name"):
         column_parallel(gathered_output, check_vma)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        close(column_parallel(gathered_output, check_vma, ("data", "model")), 3.5)
-        # Independent models exchange nothing.
-        close(column_parallel(lambda w, x: jnp.mean((x @ w) ** 2), check_vma), 7)
+    close(column_parallel(gathered_output, check_vma, ("data", "model")), 3.5)
+    # Independent models exchange nothing.
+    close(column_parallel(lambda w, x: jnp.mean((x @ w) ** 2), check_vma), 7)
 
 
-@pytest.mark.filterwarnings("error")
-def test_the_other_fix_that_the_warning_names():
+def test_the_other_fix_that_the_error_names():
     close(column_parallel(lambda w, x: lax.pmean(gathered_output(w, x), "model")), 3.5)
 
 
@@ -135,13 +130,13 @@ def test_collectives_that_cannot_be_read_are_an_error(silent, monkeypatch):
     traffic._check_reading.cache_clear()
     monkeypatch.setattr(traffic, "_SILENT", silent)
     with pytest.raises(RuntimeError, match="cannot read the collectives"):
-        traffic.Traffic(jnp.sum, [jnp.ones(2)])
+        traffic.Traffic(jax.make_jaxpr(jnp.sum)(jnp.ones(2)).jaxpr, 1)
 
 
 def test_a_cast_to_reduced_sends_nothing():
     def crosses(x):
-        reading = traffic.Traffic(lambda x: lax.pcast(x, "data", to="reduced"), [x])
-        return jnp.array(reading.loss_crosses(("data",)))
+        cast = jax.make_jaxpr(lambda x: lax.pcast(x, "data", to="reduced"))(x)
+        return jnp.array(traffic.Traffic(cast.jaxpr, 1).loss_crosses(("data",)))
 
     mapped = jax.shard_map(crosses, mesh=mesh_of(True, data=2), in_specs=P(), out_specs=P())
     assert not jax.jit(mapped)(jnp.ones(2))

@@ -142,9 +142,10 @@ def test_normalizer(dtype, rtol):
 
     normalizer, average = gradjax.init_normalizer(), torch.zeros((), dtype=torch.double)
     grad_fn = jax.jit(gradjax.value_and_grad(loss_fn))
+    unscaled = gradjax.static_loss_scale(1)
     for step in range(20):
         cotangent = jnp.asarray(random_tree(step, (1, 5, 3), scale=1 + step), dtype)
-        _, grad, stats = grad_fn(cotangent, cotangent, state=None, normalizers=normalizer)
+        _, grad, stats = grad_fn(cotangent, cotangent, state=unscaled, normalizers=normalizer)
         x, normalizer = gradjax.interop.to_torch(cotangent).requires_grad_(), stats.normalizers
         references.Normalize.apply(x, average, 0.8, 1e-8, 99.0).backward(x.detach())
         close(grad, x.grad.double(), rtol)

@@ -55,9 +55,8 @@ def test_a_loss_scale_that_does_not_fit_the_loss():
     assert "Lower the loss scale from 131072 to 32768" in text_of(report)
 
 
-@pytest.mark.parametrize("guard", [lambda tx: tx, gradjax.skip_nonfinite], ids=["bare", "guarded"])
-def test_what_the_optimizer_makes(guard):
-    tx = guard(optax.adam(0.1, eps=0))
+def test_what_the_optimizer_makes():
+    tx = optax.adam(0.1, eps=0)
 
     def step(params, state, grads):
         updates, state = tx.update(grads, state, params)  # here

@@ -65,7 +65,8 @@ def with_wrappers(loss_fn):
 
     tx = gradjax.track_layers(gradjax.skip_spikes(gradjax.master_weights(CHAIN)))
     tx = gradjax.accumulate(tx, 2)
-    return step, gradjax.TrainState.create(apply_fn=None, params=PARAMS, tx=tx)
+    scale = gradjax.static_loss_scale(1)
+    return step, gradjax.TrainState.create(apply_fn=None, params=PARAMS, tx=tx, loss_scale=scale)
 
 
 @pytest.mark.parametrize("build", [with_optax, with_wrappers])

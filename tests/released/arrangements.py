@@ -31,7 +31,9 @@ CHAIN = optax.chain(CLIP, ADAM)
 
 
 def guard(tx):
-    return gradjax.skip_nonfinite(tx, loss_scale=gradjax.dynamic_loss_scale(64.0))
+    return gradjax.skip_nonfinite(
+        tx, loss_scale=gradjax.dynamic_loss_scale(64.0, keep_on_bad_loss=False)
+    )
 
 
 def spikes(tx, **options):

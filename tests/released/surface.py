@@ -37,6 +37,7 @@ MEMBERS = {
     ],
     "Normalizer": ["square_avg"],
 }
+LOSS_SCALE = gradjax.dynamic_loss_scale(scale_window=2, keep_on_bad_loss=False)
 # Settings that give a transform another kind of state.
 KINDS = {
     **TRANSFORMS,
@@ -90,13 +91,18 @@ class State(gradjax.TrainState):
     normalizers: Any
 
 
-def states(steps):
-    """Every kind of state, after the first `steps` of one fixed run. Its third step overflows."""
-    params = {"w": jnp.ones((2, 3)), "b": jnp.ones(3)}
-    grads = [
+def gradients(steps):
+    """The first `steps` of one fixed run. Its third step overflows."""
+    return [
         random_tree(step, {"w": (2, 3), "b": (3,)}, scale=jnp.inf if step == 2 else 1 + step)
         for step in range(steps)
     ]
+
+
+def states(steps):
+    """Every kind of state, after those steps."""
+    params = {"w": jnp.ones((2, 3)), "b": jnp.ones(3)}
+    grads = gradients(steps)
     kinds = {}
     for name, build in KINDS.items():
         tx = build()
@@ -120,7 +126,7 @@ def states(steps):
         apply_fn=None,
         params=params,
         tx=tx,
-        loss_scale=gradjax.dynamic_loss_scale(scale_window=2),
+        loss_scale=LOSS_SCALE,
         normalizers=jax.tree.map(lambda x: x + grown, normalizers),
     )
     for step in grads:
@@ -135,8 +141,8 @@ def states(steps):
 
 def nnx_optimizer(grads):
     model = nnx.Dict(w=nnx.Param(jnp.ones((2, 3))), b=nnx.Param(jnp.ones(3)))
-    tx = gradjax.skip_spikes(optax.chain(gradjax.clip_by_global_norm(1.0), optax.adam(0.1)))
-    tx = gradjax.skip_nonfinite(tx, loss_scale=gradjax.dynamic_loss_scale(scale_window=2))
+    tx = optax.chain(gradjax.clip_by_global_norm(1.0), optax.adam(0.1))
+    tx = gradjax.skip_nonfinite(gradjax.skip_spikes(tx, robust=False), loss_scale=LOSS_SCALE)
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
     update = nnx.jit(lambda optimizer, model, grads: optimizer.update(model, grads, value=1.0))
     for step in grads:

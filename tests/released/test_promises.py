@@ -3,12 +3,14 @@ import pickle
 import pkgutil
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from flax import nnx, serialization
 
 import gradjax
-from tests.helpers import close, identical
+from tests.helpers import close, finite, identical, norm64
 from tests.released import surface
 
 SAVED = sorted(surface.HERE.glob("format-*/*.msgpack"))
@@ -24,9 +26,25 @@ def test_released_names_and_signatures_still_work():
             assert all(p.startswith("*") and "=" in p for p in added), name
 
 
+def adagc_history():
+    """Each leaf's history in the saved run, by the rule of the AdaGC paper."""
+    steps = [step for step in surface.gradients(6) if finite(step)]
+    norms = np.array([[norm64(step["b"]), norm64(step["w"])] for step in steps])
+    totals = np.linalg.norm(norms[:2], axis=1, keepdims=True)
+    history = (norms[:2] * np.minimum(1, 9 / totals)).min(0)
+    for norm in norms[2:]:
+        history = 0.9 * history + 0.1 * np.minimum(norm, 1.2 * history)
+    return np.float32(history)
+
+
 @pytest.fixture(scope="module")
 def unbroken():
-    return surface.states(6)
+    """The saved run, made again. Two fields follow the rules of the release that saved it."""
+    states = surface.states(6)
+    # Its `step` did not count the overflow.
+    states["train_state"] = states["train_state"].replace(step=jnp.int32(5))
+    states["leaf_history"] = states["leaf_history"]._replace(history_norms=adagc_history())
+    return states
 
 
 @pytest.mark.filterwarnings("ignore:Sharding info not provided")

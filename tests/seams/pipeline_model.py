@@ -6,7 +6,7 @@ import dataclasses
 import numpy as np
 
 RATE, MOMENTUM, MAX_NORM = 0.25, 0.5, 3.0
-WINDOW, DEVIATIONS = 6, 8.0
+WINDOW, DEVIATIONS = 10, 8.0
 EVERY = 3
 SCALE, SCALE_WINDOW = 256.0, 4
 
@@ -20,6 +20,8 @@ class Model:
     """`stages` holds the names of the wrappers. `metrics` is what the last call should report."""
 
     stages: set
+    robust: bool
+    streak: int = 0
     momentum: float = 0.0
     batch: list = dataclasses.field(default_factory=list)
     accepted_calls: int = 0
@@ -42,14 +44,14 @@ class Model:
         if is_finite:
             self.batch.append((grad, loss, weight))
             self.accepted_calls += 1
-        is_full = is_finite and (not self.gathers or flush or len(self.batch) == EVERY)
+        is_full = bool(self.batch) and (not self.gathers or flush or len(self.batch) == EVERY)
         change, is_spike = self.end_batch(flush) if is_full else (0.0, False)
         if self.gathers:
             self.metrics["updated"] = is_full and not is_spike
         if self.gathers or self.stages & {"skip_nonfinite", "skip_spikes"}:
             self.metrics["dropped"] = is_spike or not is_finite
         if "skip_nonfinite" in self.stages:
-            self.guard(is_finite)
+            self.guard(is_finite, is_full)
         elif "skip_spikes" in self.stages and not self.gathers:
             self.metrics["spikes"] += not is_finite
             if not is_finite:
@@ -57,10 +59,11 @@ class Model:
                     self.metrics.pop(key, None)
         return change
 
-    def guard(self, is_finite):
+    def guard(self, is_finite, is_full):
+        """The loss scale follows fairseq's rule, and counts batches."""
         self.metrics["skipped"] = not is_finite
         self.metrics["skipped_steps"] += not is_finite
-        self.clean_steps = self.clean_steps + 1 if is_finite else 0
+        self.clean_steps = self.clean_steps + is_full if is_finite else 0
         if not is_finite:
             self.metrics["loss_scale"] /= 2
         if self.clean_steps == SCALE_WINDOW:
@@ -96,16 +99,26 @@ class Model:
         return -RATE * factor * self.momentum, False
 
     def is_spike(self, norm, loss, shortfall):
-        is_spike = False
+        limits = [np.inf, np.inf]
         if len(self.norms) >= WINDOW // 2:
             rise = np.sqrt(shortfall)
-            norm_limit = rise * (np.mean(self.norms) + DEVIATIONS * np.std(self.norms, ddof=1))
-            loss_limit = np.mean(self.losses) + rise * DEVIATIONS * np.std(self.losses, ddof=1)
-            self.metrics |= {"skip_threshold": norm_limit, "loss_threshold": loss_limit}
-            is_spike = bool(norm > norm_limit or loss > loss_limit)
+            limits = [
+                rise * (np.mean(self.norms) + DEVIATIONS * np.std(self.norms, ddof=1)),
+                np.mean(self.losses) + rise * DEVIATIONS * np.std(self.losses, ddof=1),
+            ]
+            self.metrics |= {"skip_threshold": limits[0], "loss_threshold": limits[1]}
+        is_spike = bool(norm > limits[0] or loss > limits[1])
         if shortfall == 1:
-            self.norms.append(norm)
-            self.losses.append(loss)
+            self.streak = self.streak + 1 if is_spike else 0
+            for window, value, limit in zip(
+                (self.norms, self.losses), (norm, loss), limits, strict=True
+            ):
+                if self.robust and self.streak >= WINDOW // 5:
+                    window.extend([value] * (WINDOW // 5))
+                elif self.robust and is_spike:
+                    window.append(min(value, max(limit, 1.1 * np.mean(window))))
+                else:
+                    window.append(value)
         return is_spike
 
     def forget_stale_metrics(self):

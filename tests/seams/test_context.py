@@ -79,13 +79,13 @@ def test_cast_parameters_keep_their_layout_and_gathered_ones_do_not():
     close((cast, whole), ([[1], [2], [3], [4]], [[1, 2, 3, 4]] * 4))
 
 
-def test_a_tree_that_the_states_layout_does_not_describe_gets_a_warning():
+def test_a_tree_that_the_states_layout_does_not_describe_is_refused():
     def grads(shard, x):
         state = split_state({"head": {"w": shard}})
         grad_fn = gradjax.value_and_grad(lambda p, x: gathered_loss(p["w"], x), axis_name="data")
         return grad_fn(state.params["head"], x, state=state)[1]
 
-    with pytest.warns(UserWarning, match="no leaf 'w'.*sharded_over="):
+    with pytest.raises(ValueError, match=r"no leaf 'w'.*sharded_over="):
         jax.eval_shape(on_devices("pmap", grads), SHARDS, ROWS)
 
 

@@ -15,7 +15,7 @@ from tests.helpers import close, identical, on_devices
 
 
 def spikes(tx):
-    return gradjax.skip_spikes(tx, window=4, threshold=50.0, robust=True)
+    return gradjax.skip_spikes(tx, window=4, threshold=50.0)
 
 
 SGD = optax.sgd(1.0, momentum=0.5)
@@ -83,7 +83,7 @@ def shown(state, params, seen, step):
 @pytest.mark.parametrize("start", [with_train_state, with_nnx, with_monitor])
 def test_the_table(start, place):
     tx, calls = PLACES[place]
-    state, call = start(tx, loss_scale=gradjax.dynamic_loss_scale(8.0))
+    state, call = start(tx, loss_scale=gradjax.dynamic_loss_scale(1024.0))
     for x in np.repeat([1.0, 1.1, 0.9], calls):
         state, (before, _) = call(state, x)
 
@@ -102,11 +102,12 @@ def test_the_table(start, place):
             moves(1.0, {"seen", "step"}, set())
 
     fill_the_batch()
-    assert moves(1e4, {"step"}, {"dropped"}) == 8
+    assert moves(1e4, {"step"}, {"dropped"}) == 1024
     fill_the_batch()
-    assert moves(np.nan, set(), {"dropped", "skipped"}) == 4
-    assert moves(1.0, {"params", "momentum", "seen", "step"}, set()) == 4
-    assert moves(np.inf, set(), {"dropped", "skipped"}) == 2
+    assert moves(np.nan, {"step"}, {"dropped", "skipped"}) == 1024
+    assert moves(1.0, {"params", "momentum", "seen", "step"}, set()) == 1024
+    # This loss is finite, and the gradient is too large to square.
+    assert moves(1e25, {"step"}, {"dropped", "skipped"}) == 512
 
 
 def marks(tx, grads, limit):
@@ -121,14 +122,14 @@ def marks(tx, grads, limit):
 
 
 def test_drops_of_either_kind_make_one_streak():
-    tx = gradjax.skip_spikes(SGD, window=40, robust=True)
+    tx = gradjax.skip_spikes(SGD, window=40)
     healthy = [1.0, 1.1] * 10
     assert not any(marks(tx, [*healthy, 99, np.nan, 1, 99, np.nan, 1], 3))
     assert marks(tx, [*healthy, 99, np.nan, 99], 3)[-2:] == [False, True]
 
 
 def test_a_kept_call_ends_a_streak_of_overflows_but_not_one_of_spikes():
-    tx = gradjax.accumulate(gradjax.skip_spikes(SGD, window=40, robust=True), 4)
+    tx = gradjax.accumulate(gradjax.skip_spikes(SGD, window=40), 4)
     healthy = np.repeat([1.0, 1.1] * 10, 4)
     assert not any(marks(tx, [*healthy, *[np.nan, 1.0] * 8], 2))
     assert marks(tx, [*healthy, *[99.0] * 8], 2)[-2:] == [False, True]
@@ -174,7 +175,7 @@ def test_nnx_batch_norm_survives_a_spike_and_its_random_stream_goes_on():
     identical(nnx.state(model, nnx.BatchStat), before)
     assert model.layers[1].rngs.count[...] == 3
 
-    with pytest.warns(UserWarning, match="stats="):
+    with pytest.raises(ValueError, match="stats="):
         gradjax.nnx.apply_gradients(model, optimizer, grads)
 
 

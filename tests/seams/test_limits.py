@@ -34,7 +34,7 @@ def run(state, grads, values=None):
 
 
 def test_counters_stop_at_their_limit_and_decisions_stay_right():
-    tx = gradjax.track_layers(gradjax.skip_spikes(SGD, window=4, robust=True))
+    tx = gradjax.track_layers(gradjax.skip_spikes(SGD, window=4))
     tx = gradjax.adaptive_batch(tx, max_every=2, lr_multiplier=lambda calls: 0.5)
     counters = {"step", "attempted_steps", "skipped_steps", "spike_skipped_steps", "dropped_calls"}
     counters |= {"batch_updates", "accepted_calls", "layer_batches", "overflows_since_shrink"}
@@ -66,7 +66,6 @@ def test_a_partition_label_without_leaves_can_be_saved(tmp_path):
         identical(checkpointer.restore(tmp_path / "state", tx.init(params)), state)
 
 
-@pytest.mark.filterwarnings("ignore:The parameter .* will be trained in bfloat16")
 @pytest.mark.parametrize("optimizer", [SGD, optax.adamw(1.0, weight_decay=0.0)])
 def test_bf16_parameters_step_under_strict_promotion(optimizer):
     with jax.numpy_dtype_promotion("strict"):

@@ -31,7 +31,7 @@ WRAPPERS = {
     ),
     "track_layers": gradjax.track_layers,
     "skip_spikes": functools.partial(
-        gradjax.skip_spikes, window=model.WINDOW, threshold=model.DEVIATIONS, robust=False
+        gradjax.skip_spikes, window=model.WINDOW, threshold=model.DEVIATIONS
     ),
     "master_weights": gradjax.master_weights,
     "stochastic_rounding": gradjax.stochastic_rounding,
@@ -44,7 +44,7 @@ STAGES = [
     ["skip_spikes"],
     ["master_weights", "stochastic_rounding"],
 ]
-CALLS = 48
+CALLS = 60
 
 
 def state_of(tx, params=PARAMS, **options):
@@ -118,8 +118,12 @@ def test_random_stages_in_a_random_order_do_as_the_model_does(seed):
     if kind == "TrainState" or "monitor" in stages:
         stages.add("skip_nonfinite")
     log = Log()
-    loss_scale = gradjax.dynamic_loss_scale(model.SCALE, scale_window=model.SCALE_WINDOW)
+    loss_scale = gradjax.dynamic_loss_scale(
+        model.SCALE, scale_window=model.SCALE_WINDOW, keep_on_bad_loss=False
+    )
+    robust = bool(seed % 2)
     wrappers = WRAPPERS | {
+        "skip_spikes": functools.partial(WRAPPERS["skip_spikes"], robust=robust),
         "monitor": functools.partial(gradjax.monitor, log=log),
         "skip_nonfinite": functools.partial(gradjax.skip_nonfinite, loss_scale=loss_scale),
     }
@@ -127,19 +131,20 @@ def test_random_stages_in_a_random_order_do_as_the_model_does(seed):
     optimizer = optax.chain(
         gradjax.clip_by_global_norm(model.MAX_NORM), optax.sgd(model.RATE, model.MOMENTUM)
     )
-    is_rounded = bool(stages & set(STAGES[-1]))
+    # The guard rounds 16-bit parameters if no stage does.
+    is_rounded = bool(stages & set(STAGES[-1])) or ("skip_nonfinite" in stages and seed % 4 == 0)
     params = {"w": jnp.ones(4, jnp.bfloat16 if is_rounded else jnp.float32)}
     tx = wrapped(optax.with_extra_args_support(optimizer), order, wrappers)
     fresh, step, parts_of = interface_of(kind, tx, params, loss_scale)
 
-    expected = model.Model(stages)
+    expected = model.Model(stages, robust)
     survives_nans = expected.gathers or bool(stages & {"skip_nonfinite", "skip_spikes"})
     state, exact, drops = fresh, np.ones(4), []
     restored_at = rng.integers(CALLS)
     for index, (batch, flush) in enumerate(random_calls(rng, survives_nans)):
         if index == restored_at:
             state = serialization.from_bytes(fresh, serialization.to_bytes(state))
-        if "stochastic_rounding" in stages:
+        if is_rounded and "master_weights" not in stages:
             exact = f64(parts_of(state)[0])
         state = step(state, batch, flush)
         rows = f64(batch["rows"][batch["mask"]])

@@ -54,7 +54,10 @@ def diverged():
     """A train state and an NNX optimizer that have had the same run."""
     tx = optax.chain(gradjax.track_noise_scale(), CLIP, optax.adamw(0.1))
     tx = gradjax.adaptive_batch(gradjax.track_layers(spikes(tx)), max_every=2)
-    options = {"loss_scale": gradjax.dynamic_loss_scale(8.0), "max_consecutive_skips": 2}
+    options = {
+        "loss_scale": gradjax.dynamic_loss_scale(8.0, keep_on_bad_loss=False),
+        "max_consecutive_skips": 2,
+    }
     state, _ = trained(state_of(tx, **options), SIZES)
     model = nnx.Dict(layers=nnx.Dict(count=nnx.Param(jnp.ones(2))))
     optimizer = nnx.Optimizer(model, gradjax.skip_nonfinite(tx, **options), wrt=nnx.Param)

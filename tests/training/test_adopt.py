@@ -133,10 +133,12 @@ def test_reordered_transforms_keep_their_histories(saved_as):
         gradjax.scale_by_ema_norm(),
         ADAMW,
     ]
-    saved = train(our_state(gradjax.track_layers(gradjax.skip_spikes(optax.chain(*parts)))), 0, 4)
-    fresh = our_state(
-        gradjax.skip_spikes(gradjax.track_layers(optax.chain(*parts[::-1])), robust=True)
+    saved = train(
+        our_state(gradjax.track_layers(gradjax.skip_spikes(optax.chain(*parts), robust=False))),
+        0,
+        4,
     )
+    fresh = our_state(gradjax.skip_spikes(gradjax.track_layers(optax.chain(*parts[::-1]))))
     for form in FORMS:
         state, report = gradjax.adopt(fresh, saved_as(form, saved))
         identical(
@@ -234,7 +236,7 @@ def test_from_skip_nonfinite_to_a_train_state(form, saved_as):
     )
     fresh = our_state(ADAMW, old.params, loss_scale=gradjax.dynamic_loss_scale())
     state, report = gradjax.adopt(fresh, saved_as(form, old.opt_state))
-    assert (state.step, state.loss_scale.scale, report.dropped) == (4, 4, [])
+    assert (state.step, state.loss_scale.scale, report.dropped) == (5, 8, [])
     close(train(state, 4, 8).params, train(old, 4, 8).params, 1e-6, 1e-6)
 
 

@@ -123,7 +123,7 @@ def test_a_tiny_scale_is_assigned_and_a_nonfinite_one_drops_the_call():
 
     state = start(
         fp8(1.0),
-        loss_scale=gradjax.dynamic_loss_scale(8.0),
+        loss_scale=gradjax.dynamic_loss_scale(8.0, keep_on_bad_loss=False),
         sharded_over={"params": jax.P(), FP8: jax.P()},
     )
     state = state.apply_gradients(grads=fp8(1.7e-9))
@@ -164,15 +164,17 @@ DENSE = nn.Dense(4, dot_general_cls=DOT)
 ONES = jnp.ones((4, 4))
 
 
-@pytest.mark.parametrize("tx", [optax.sgd(0.0), gradjax.accumulate(optax.sgd(0.0), 3)])
-def test_gradients_stay_right_while_the_loss_scale_moves(tx):
+@pytest.mark.parametrize(
+    ("tx", "last_scale"), [(optax.sgd(0.0), 2**16), (gradjax.accumulate(optax.sgd(0.0), 3), 2**14)]
+)
+def test_gradients_stay_right_while_the_loss_scale_moves(tx, last_scale):
     @jax.jit
     def call(state, x):
         grad_fn = gradjax.value_and_grad(lambda v, x: DENSE.apply(v, x).mean())
         _, grads, stats = grad_fn(state.params, x, state=state)
         return state.apply_gradients(grads=grads, stats=stats), grads["params"]["kernel"]
 
-    scale = gradjax.dynamic_loss_scale(1024.0, scale_window=2)
+    scale = gradjax.dynamic_loss_scale(1024.0, scale_window=1, keep_on_bad_loss=False)
     state = start(DENSE.init(jax.random.key(0), ONES), tx, loss_scale=scale)
     for number in range(12):
         if number == 5:
@@ -182,7 +184,7 @@ def test_gradients_stay_right_while_the_loss_scale_moves(tx):
             state = gradjax.reset_guard(state, scale=2.0**12)
         state, kernel = call(state, ONES)
         close(kernel, 0.25, 1e-3)
-    assert state.loss_scale.scale == 2.0**14
+    assert state.loss_scale.scale == last_scale
 
 
 def scaled_part(tree):
@@ -211,7 +213,7 @@ def test_reset_guard_moves_the_fp8_state_of_each_run_by_its_own_factor():
     restored = nnx.to_pure_dict(nnx.state((model, optimizer)))
     expected = [4 * x for x in scaled_part(restored)]
     close(scaled_part(gradjax.reset_guard(restored, scale=8.0)), expected)
-    with pytest.warns(UserWarning, match="could belong to several runs"):
+    with pytest.raises(ValueError, match="could belong to several runs"):
         gradjax.reset_guard((model, optimizer, nnx.clone(optimizer)), scale=8.0)
 
 

@@ -56,7 +56,7 @@ def test_weights_and_empty_microbatches(options):
 def test_the_scale_rescues_what_fp16_would_flush():
     grad_fn = gradjax.value_and_grad(lambda w, x: jnp.float32(w.astype(x.dtype) * x).mean() * 1e-9)
     x = jnp.ones(1, jnp.float16)
-    assert grad_fn(jnp.ones(()), x, state=None)[1] == 0
+    assert grad_fn(jnp.ones(()), x, state=gradjax.static_loss_scale(1))[1] == 0
     close(grad_fn(jnp.ones(()), x, state=gradjax.static_loss_scale(2.0**20))[1], 1e-9, 1e-3)
 
 

@@ -1,4 +1,3 @@
-import warnings
 from typing import Any
 
 import flax.linen as nn
@@ -103,7 +102,9 @@ def test_an_overflow_shows_and_is_not_averaged():
 
 def test_fp16_statistics_are_float32():
     cotangent = np.full((64, 64), 0.1, np.float16)
-    check(through(cotangent=cotangent), layer64(cotangent), 1e-3)
+    check(
+        through(cotangent=cotangent, state=gradjax.static_loss_scale(1)), layer64(cotangent), 1e-3
+    )
 
 
 @pytest.mark.parametrize("options", [{"microbatches": 4}, {"replicas": 2, "microbatches": 2}])
@@ -275,10 +276,9 @@ def test_in_a_shard_map_inside_the_loss():
     def run(layer, **options):
         return jax.jit(lambda: through(layer, **options))()
 
-    with warnings.catch_warnings(action="error"):
-        check(run(mapped(True, data=2, model=2)), layer64(C))
-        check(run(mapped(False, data=2, model=1)), layer64(C))
-    with pytest.warns(UserWarning, match="along 'model' sees only a share"):
+    check(run(mapped(True, data=2, model=2)), layer64(C))
+    check(run(mapped(False, data=2, model=1)), layer64(C))
+    with pytest.raises(ValueError, match="along 'model' sees only a share"):
         jax.eval_shape(lambda: run(mapped(False, data=2, model=2)))
     with pytest.raises(ValueError, match="cannot be averaged over replicas="):
         run(lambda x, n: mapped(True, data=2)(x[:4], n), replicas=2)

@@ -57,19 +57,19 @@ def test_concat_is_local_and_max_is_global(mode):
 
 
 @pytest.mark.parametrize("aux_of", [lambda x: x, lambda x: x.reshape(-1, 1)])
-def test_averaging_rows_of_different_examples_gets_a_warning(aux_of):
-    with pytest.warns(UserWarning, match="concat"):
+def test_averaging_rows_of_different_examples_is_refused(aux_of):
+    with pytest.raises(ValueError, match="concat"):
         with_aux(aux_of, jnp.ones((8, 3)), microbatches=2)
-    with pytest.warns(UserWarning, match="concat"):
+    with pytest.raises(ValueError, match="concat"):
         on_devices("pmap", lambda x: with_aux(aux_of, x, axis_name="data"))(jnp.ones((2, 4, 3)))
 
 
-@pytest.mark.filterwarnings("error")
-def test_other_means_get_no_warning():
+def test_other_means_are_accepted():
     batch = jnp.ones((8, 3))
     close(with_aux(lambda x: x, batch), 1)
     close(with_aux(lambda x: x.mean(0), batch, microbatches=2), 1)
     close(with_aux(lambda x: [x], batch, microbatches=2, aux_reduce=["mean"]), [1])
+    close(with_aux(lambda x: x, batch, microbatches=2, aux_reduce="mean"), 1)
 
 
 def test_concat_needs_rows():

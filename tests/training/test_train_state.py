@@ -40,14 +40,16 @@ def test_clean_steps_are_those_of_flax():
 @pytest.mark.parametrize("step", [apply, State.apply_gradients])
 def test_an_overflow_keeps_everything_bit_for_bit(step):
     before = step(
-        start(batch_stats=jnp.zeros(2), loss_scale=gradjax.dynamic_loss_scale(8.0)),
+        start(batch_stats=jnp.zeros(2), loss_scale=gradjax.dynamic_loss_scale(1024.0)),
         grads=PARAMS,
         batch_stats=jnp.ones(2),
     )
     after = step(before, grads=NAN, batch_stats=jnp.full(2, jnp.nan))
-    identical(after.replace(guard=before.guard, loss_scale=before.loss_scale), before)
+    identical(
+        after.replace(step=after.step - 1, guard=before.guard, loss_scale=before.loss_scale), before
+    )
     metrics = gradjax.metrics(after)
-    assert (metrics["skipped"], metrics["skipped_steps"], metrics["loss_scale"]) == (True, 1, 4)
+    assert (metrics["skipped"], metrics["skipped_steps"], metrics["loss_scale"]) == (True, 1, 512)
     close(after.batch_stats, 1)
 
 
@@ -70,7 +72,7 @@ def test_endless_nan_marks_the_run_for_good(loss_scale):
         state = apply(state, grads=NAN)
     identical(state.params, PARAMS)
     state = apply(state, grads=PARAMS)
-    assert state.step == 1
+    assert state.step == 201
     assert loss_scale is None or state.loss_scale.scale > 1e-4
     with pytest.raises(FloatingPointError):
         gradjax.raise_if_diverged(state)

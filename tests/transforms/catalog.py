@@ -18,7 +18,9 @@ TRANSFORMS = {
         gradjax.clip_by_zscore, threshold=2.5, decay=0.9, warmup_steps=3, max_norm=99
     ),
     "quantile": partial(gradjax.clip_by_quantile, quantile=0.5, window=3),
-    "skip_spikes": partial(gradjax.skip_spikes, optax.identity(), window=6, threshold=3.0),
+    "skip_spikes": partial(
+        gradjax.skip_spikes, optax.identity(), window=6, threshold=3.0, robust=False
+    ),
     "skip_nonfinite": partial(gradjax.skip_nonfinite, optax.identity(), max_consecutive_skips=9),
     "noise": partial(
         gradjax.track_noise_scale, decay=0.9, consecutive=True, batch_size=8, min_variance=1e-6
@@ -31,7 +33,7 @@ TRANSFORMS = {
         consecutive=True,
         batch_size=8,
     ),
-    "skip_spikes_robust": partial(gradjax.skip_spikes, optax.identity(), window=6, robust=True),
+    "skip_spikes_robust": partial(gradjax.skip_spikes, optax.identity(), window=6),
     "accumulate": partial(gradjax.accumulate, optax.identity(), every=2),
     "adaptive_batch": partial(
         gradjax.adaptive_batch, optax.identity(), min_every=2, max_every=4, fraction=9.0, power=0.5

@@ -352,7 +352,7 @@ def test_a_value_fn_is_refused_only_where_it_is_called():
 
 
 def spikes_among(every, grads):
-    tx = gradjax.accumulate(gradjax.skip_spikes(optax.sgd(1.0), window=64, robust=True), every)
+    tx = gradjax.accumulate(gradjax.skip_spikes(optax.sgd(1.0), window=64), every)
     state, _ = jax.lax.scan(lambda s, x: (tx.update(x, s)[1], None), tx.init(grads[0]), grads)
     return gradjax.metrics(state)["spikes"]
 

@@ -73,7 +73,6 @@ def test_eager_with_unknown_extra_arguments(name, tx):
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-@pytest.mark.filterwarnings("ignore:The parameter .* will be trained in")
 def test_fixed_state_kept_dtypes_and_one_trace(name, tx, dtype):
     chex.clear_trace_counter()
 

@@ -35,8 +35,8 @@ def test_what_each_kind_of_call_flushes(around, jit):
         (5, 1, True, -2),
         (7, 0, True, 0),  # The batch is empty.
         (4, 2, False, 0),
-        (np.nan, 2, True, 0),
-        (9, 0, True, -4),
+        (np.nan, 2, True, -4),
+        (9, 0, True, 0),
         (1, 1, False, 0),
         (2, 1, False, 0),
         (6, 1, True, -3),  # The batch is full anyway.

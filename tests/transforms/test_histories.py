@@ -17,7 +17,7 @@ WITH_A_HISTORY = {
     "zscore": gradjax.clip_by_zscore(),
     "quantile": gradjax.clip_by_quantile(),
     "spikes": gradjax.skip_spikes(optax.identity()),
-    "robust spikes": gradjax.skip_spikes(optax.identity(), robust=True),
+    "robust spikes": gradjax.skip_spikes(optax.identity()),
     "leaf_history": gradjax.clip_by_leaf_history(),
 }
 
@@ -57,15 +57,18 @@ def test_zscore_follows_a_lasting_rise(before):
 
 def test_a_spike_does_not_raise_the_robust_bar():
     grads = np.r_[[1.0, 1.1] * 100, 1e4, [1.0, 1.1] * 50, 1e3, 1.5]
-    assert list(updates_of(gradjax.skip_spikes(optax.identity()), grads)[-2:]) == [1e3, 1.5]
-    updates = updates_of(gradjax.skip_spikes(optax.identity(), robust=True), grads)
+    assert list(updates_of(gradjax.skip_spikes(optax.identity(), robust=False), grads)[-2:]) == [
+        1e3,
+        1.5,
+    ]
+    updates = updates_of(gradjax.skip_spikes(optax.identity()), grads)
     assert list(np.flatnonzero(updates == 0)) == [200, 301, 302]
 
 
 @pytest.mark.parametrize("window", [8, 32, 128])
 @pytest.mark.parametrize("rise", [2, 1000])
 def test_the_robust_rule_follows_a_shift_within_a_quarter_of_the_window(window, rise):
-    tx = gradjax.skip_spikes(optax.identity(), window=window, robust=True)
+    tx = gradjax.skip_spikes(optax.identity(), window=window)
     dropped = np.flatnonzero(updates_of(tx, np.r_[HEALTHY[:200], rise * HEALTHY[200:]])[200:] == 0)
     assert dropped[0] == 0
     assert dropped[-1] < window // 4

@@ -127,8 +127,8 @@ def test_leaf_norms_of_stacked_layers(mode, split, order):
     close(on_a_mesh(norms, mode, SPECS[split], GRADS), expected)
 
 
-def test_a_split_stack_without_a_spec_is_not_guessed_in_silence():
-    with pytest.warns(UserWarning, match="full PartitionSpec"):
+def test_a_split_stack_without_a_spec_is_refused():
+    with pytest.raises(ValueError, match="full PartitionSpec"):
         on_a_mesh(
             lambda g: gradjax.leaf_norms(g, stacked=STACKED), "checked", SPECS["features"], GRADS
         )
@@ -205,20 +205,22 @@ def test_collectives_do_not_grow_with_the_leaves():
 
 
 def adagc64(steps, ratio, decay, warmup_steps, max_norm):
-    """The rule of Wang et al. (2025), with a warm-up for each leaf that zeros do not use up."""
+    """The documented rule, with a warm-up for each leaf that zeros do not use up."""
     gammas, seen = {}, {}
     for leaves in steps:
         total, clipped = norm64(leaves), []
         for leaf, grad in enumerate(map(f64, leaves)):
             if not grad.any():
                 clipped.append(grad)
-            elif seen.get(leaf, 0) < warmup_steps:
+            elif len(seen.get(leaf, [])) < warmup_steps:
                 clipped.append(grad * min(1, max_norm / total))
-                gammas[leaf] = min(gammas.get(leaf, np.inf), norm64(clipped[-1]))
-                seen[leaf] = seen.get(leaf, 0) + 1
+                seen.setdefault(leaf, []).append(norm64(clipped[-1]))
+                gammas[leaf] = np.mean(seen[leaf])
             else:
                 clipped.append(grad * min(1, ratio * gammas[leaf] / norm64(grad)))
-                gammas[leaf] = decay * gammas[leaf] + (1 - decay) * norm64(clipped[-1])
+                gammas[leaf] = decay * gammas[leaf] + (1 - decay) * min(
+                    norm64(grad), 3 * gammas[leaf]
+                )
         yield clipped
 
 
@@ -291,10 +293,10 @@ def test_adagc_clips_one_layer_on_another_axis(axis):
 
 
 @pytest.mark.parametrize("number", [0, 1])
-def test_a_number_that_may_be_meant_as_an_axis_gets_a_warning(number):
-    with pytest.warns(UserWarning, match=f"stack_axis={number}"):
+def test_a_number_that_may_be_meant_as_an_axis_is_refused(number):
+    with pytest.raises(ValueError, match=f"stack_axis={number}"):
         gradjax.leaf_norms({"blocks": jnp.ones((8, 3))}, stacked={"blocks": number})
-    with pytest.warns(UserWarning, match="stack_axis"):
+    with pytest.raises(ValueError, match="stack_axis"):
         gradjax.track_layers(optax.sgd(1.0), stacked=lambda tree: number).init(jnp.ones((8, 3)))
     with pytest.raises(ValueError, match="stack_axis=2"):
         gradjax.leaf_norms(jnp.ones((8, 3)), stacked=True, stack_axis=2)
@@ -322,7 +324,7 @@ def test_a_batch_that_is_not_finite_enters_no_usual_norm():
 
 
 def test_neither_zeros_nor_spikes_enter_a_groups_usual_norm():
-    tx = gradjax.track_layers(gradjax.skip_spikes(optax.sgd(1.0), window=4, robust=True))
+    tx = gradjax.track_layers(gradjax.skip_spikes(optax.sgd(1.0), window=4))
     grads = {"steady": np.float32([10, 10, 10, 10, 10]), "rare": np.float32([2, 0, 50, 2, 80])}
     state, _ = jax.lax.scan(
         lambda state, grad: tx.update(grad, state)[::-1], tx.init(dict.fromkeys(grads, 0.0)), grads

@@ -38,7 +38,7 @@ def test_accumulate_averages_and_checks_the_loss_under_its_key(others):
 
 
 def test_the_guard_reads_the_loss_under_its_key():
-    scale = gradjax.dynamic_loss_scale(8.0, keep_on_bad_loss=True)
+    scale = gradjax.dynamic_loss_scale(8.0)
     _, state = once(gradjax.skip_nonfinite(spikes(), loss_scale=scale), np.nan, loss=np.nan)
     assert state.loss_scale.scale == 8
     assert "The loss itself was not finite" in gradjax.explain(state)

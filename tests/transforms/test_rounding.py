@@ -1,7 +1,6 @@
 """`master_weights` and `stochastic_rounding`, against float32 optax and NumPy's own casts."""
 
 import functools
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -160,7 +159,7 @@ def test_bf16_moments_take_six_bytes_and_still_decay():
 def test_a_state_with_another_state_dtype_needs_adopt(names):
     params = jnp.ones(2, BF16)
     old, new = (gradjax.skip_nonfinite(WRAPPERS[name](ADAMW)) for name in names)
-    with pytest.raises(ValueError, match=r"state_dtype has changed.*gradjax\.adopt"):
+    with pytest.raises(ValueError, match=r"this program keeps it in.*gradjax\.adopt"):
         jax.eval_shape(new.update, params, old.init(params), params)
     adopted, _ = gradjax.adopt(new.init(params), old.init(params))
     _, state = jax.eval_shape(new.update, params, adopted, params)
@@ -280,13 +279,13 @@ def test_copies_of_one_model_stay_equal(mode):
     assert set(found[0]) == {1, 1 - 2.0**-8}
 
 
-@pytest.mark.filterwarnings("ignore:The parameter 'w' will be trained in")
 @pytest.mark.parametrize("dtype", NARROW)
 def test_track_layers_reports_the_change_that_the_weights_take(dtype):
-    params = {"w": jnp.array([1, 1, 0], dtype)}
-    state = state_of(params, gradjax.track_layers(SGD))
-    state = jax.jit(state.apply_gradients)(grads={"w": jnp.array([1e-4, 1e-4, 2.0**-20])})
-    assert gradjax.metrics(state)["update_norm/w"] == 2.0**-20
+    state = state_of({"w": jnp.ones(1000, dtype)}, gradjax.track_layers(SGD))
+    state = jax.jit(state.apply_gradients)(grads={"w": jnp.full(1000, 1e-4)})
+    change = np.linalg.norm(f64(state.params["w"]) - 1)
+    assert change > 2 * np.sqrt(1000) * 1e-4
+    close(gradjax.metrics(state)["update_norm/w"], change)
 
 
 def partition(first, second):
@@ -297,19 +296,18 @@ MASTER = gradjax.master_weights(ADAMW)
 
 
 @pytest.mark.parametrize(
-    ("tx", "complaint"),
+    ("tx", "stalls"),
     [
-        (ADAMW, "'narrow' will be trained in bfloat16"),
-        (partition(optax.set_to_zero(), ADAMW), None),
-        (gradjax.master_weights(gradjax.accumulate(ADAMW, 2)), None),
+        (ADAMW, True),
+        (partition(optax.set_to_zero(), ADAMW), False),
+        (MASTER, False),
+        (gradjax.skip_nonfinite(ADAMW), False),
     ],
 )
-def test_the_guard_warns_of_weights_that_would_stall(tx, complaint):
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
-        state = state_of(mixed_tree(BF16)[0], tx)
-    assert [complaint in str(warning.message) for warning in seen] == [True] * bool(complaint)
-    assert ("round their updates away" in gradjax.explain(state)) == ("'narrow'" in str(complaint))
+def test_explain_names_weights_that_nothing_rounds(tx, stalls):
+    params = mixed_tree(BF16)[0]
+    text = gradjax.explain((params, gradjax.track_layers(tx).init(params)))
+    assert ("round their updates away: 0/narrow" in text) == stalls
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,9 @@ def test_skips_spikes_of_the_norm_and_of_the_loss():
     norms, losses = np.random.default_rng(0).lognormal(sigma=0.2, size=(2, 120)).astype(np.float32)
     norms[[3, 40, 90]], losses[65] = 50, 30
     (by_norm, bars), (by_loss, _) = spikes64(norms, 16, 4), spikes64(losses, 16, 4)
-    state, seen = drive(gradjax.skip_spikes(optax.adam(1.0), window=16, threshold=4), norms, losses)
+    state, seen = drive(
+        gradjax.skip_spikes(optax.adam(1.0), window=16, threshold=4, robust=False), norms, losses
+    )
     assert {40, 65, 90} <= set(np.flatnonzero(by_norm | by_loss))
     identical(seen["dropped"], by_norm | by_loss)
     identical(seen["update"] == 0, by_norm | by_loss)
@@ -36,7 +38,7 @@ def test_skips_spikes_of_the_norm_and_of_the_loss():
 
 def test_neither_a_constant_norm_nor_a_lasting_shift_stalls_training():
     _, seen = drive(gradjax.skip_spikes(optax.sgd(1.0), window=100), [0.1] * 150 + [7.0] * 50)
-    assert 150 <= min(np.flatnonzero(seen["dropped"])) <= max(np.flatnonzero(seen["dropped"])) < 155
+    assert list(np.flatnonzero(seen["dropped"])) == list(range(150, 150 + 100 // 5))
 
 
 def test_a_nan_loss_is_skipped_and_enters_no_window():
@@ -86,6 +88,6 @@ def test_reported_thresholds():
 
 
 def test_a_norm_too_large_to_square_stays_out_of_the_variance():
-    state, seen = drive(gradjax.clip_by_zscore(warmup_steps=2), [1, 1e30, 3])
+    state, seen = drive(gradjax.clip_by_zscore(warmup_steps=2, max_norm=1.0), [1, 1e30, 3])
     close(seen["update"], 1)
     close(tuple(state.norm_history), (2, 1, 2))

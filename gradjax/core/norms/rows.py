@@ -1,7 +1,6 @@
 """Rows: the leaves of a tree, or the layers that `scan` stacked in them, as places in a vector."""
 
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from gradjax.core import checks
-from gradjax.core.prefix import is_function, per_leaf
+from gradjax.core.prefix import is_function, marks_per_leaf
 from gradjax.core.sharding import collectives
 from gradjax.core.sharding.layout import Layout, unknown_dimension
 from gradjax.core.sharding.types import Axes
@@ -43,7 +42,7 @@ class Stacking(NamedTuple):
         if is_function(marks):
             marks = marks(tree)
             _check_marks(marks, self.axis)
-        depths = per_leaf("stacked", marks, tree)
+        depths = marks_per_leaf("stacked", marks, tree)
 
         def axes(path: Path, leaf: Array) -> range:
             depth = int(depths[path] or 0)
@@ -136,8 +135,7 @@ def rows_of(
             # A spec may be shorter than the leaf's shape.
             return local._replace(axes=next(iter(by_dimension[own.start :]), ()))
         if by_dimension is None and known_counts is None:
-            warnings.warn(f"{unknown_dimension(path)} Its layers count as whole.", stacklevel=4)
-            return local
+            raise ValueError(unknown_dimension(path))
         return _rows_that_fit(path, local, split[path], (known_counts or {}).get(path))
 
     return {path: rows(path, leaf) for path, leaf in gradients(tree).items()}
@@ -171,11 +169,10 @@ def _check_marks(stacked: Tree, stack_axis: int) -> None:
         return
     if max(numbers) == 1 or not any(marks):
         number = int(max(numbers))
-        warnings.warn(
-            f"stacked has the number {number}, which is read as {bool(number)}: a number there "
+        raise ValueError(
+            f"stacked has the number {number}, which would mean {bool(number)}: a number there "
             f"counts the axes of layers, and does not name one. For layers on axis {number}, mark "
-            f"them with True and pass stack_axis={number}.",
-            stacklevel=4,
+            f"them with True and pass stack_axis={number}."
         )
 
 

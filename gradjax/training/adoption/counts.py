@@ -50,6 +50,9 @@ def work_out(plan: Plan, part: Part, source: Part | None) -> None:
         count, unit = _counted_calls(saved), "calls"
         is_estimate = count is None and any(other.accumulators for other in saved)
         count = _estimated_calls(saved) if count is None else count
+        if not is_scheduled:
+            # `step` and the guard count overflows too.
+            count = next(iter(_values(saved, "attempted_steps")), count)
     if count is None and (is_scheduled or field == "step"):
         raise ValueError(
             f"'{name}' counts calls, and the saved optax.MultiSteps does not tell how many it has "

@@ -1,5 +1,6 @@
 """The transforms that track the gradient noise scale and act on it."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -11,10 +12,14 @@ from gradjax.core.numerics import float32, multiply
 from gradjax.core.optax_states import with_extra_args
 from gradjax.core.registry import declare
 from gradjax.core.sharding.layout import Layout
-from gradjax.core.trees import Path, Scalar, Tree, map_gradients
+from gradjax.core.states import read, walk
+from gradjax.core.trees import Path, Scalar, Tree, gradients, map_gradients
 from gradjax.transforms.arrangement import check_optimizer
 from gradjax.transforms.noise.estimate import NoiseScaleState
 from gradjax.transforms.noise.tracker import Tracker
+
+# The fields in which optax's optimizers keep squared gradients, by which they divide their steps.
+_SQUARES = ("nu", "v", "n", "sum_of_squares", "e_g", "exp_avg_sq", "grad_sum_sq")
 
 
 class AdaScaleState(NamedTuple):
@@ -90,7 +95,7 @@ def adascale(
     tx: optax.GradientTransformation,
     *,
     base_batch_size: Scalar,
-    power: Scalar = 1.0,
+    power: Scalar | None = None,
     decay: Scalar = 0.999,
     groups: Tree = None,
     consecutive: bool = False,
@@ -106,7 +111,9 @@ def adascale(
     Args:
         tx: The optimizer, with the learning rate of the base batch size.
         base_batch_size: The batch size that the rate was tuned at.
-        power: 1 suits SGD and 0.5 suits Adam.
+        power: By default it is 0.5 for the parameters of an optimizer that normalizes its steps,
+            such as Adam, RMSProp, Lion or Muon, and 1 for the others, as in AdaptDL. They are
+            recognised by the fields of optax's states, so give it for an optimizer of your own.
 
     Examples:
         >>> tx = gradjax.adascale(optax.sgd(1.0), base_batch_size=1)
@@ -118,7 +125,8 @@ def adascale(
     """
     checks.transformation(tx)
     checks.positive("base_batch_size", base_batch_size)
-    checks.non_negative("power", power)
+    if power is not None:
+        checks.non_negative("power", power)
     layout = Layout.of(sharded_over)
     tracker = Tracker(decay, layout, groups, base_batch_size, consecutive, batch_size, min_variance)
     inner = with_extra_args(tx)
@@ -139,13 +147,32 @@ def adascale(
         noise, scale = tracker.advance(updates, state.tracker, extra_args)
         labels = tracker.labels(updates)
         gains = {name: noise.estimate([name]).gain(scale) for name in noise.noise_variance}
-        factors = {name: gain ** float32(power) for name, gain in gains.items()}
+        normalized = _normalized_leaves(state.inner_state) if power is None else set()
+
+        @functools.cache
+        def factor(label: str, is_normalized: bool) -> Array:
+            default = 0.5 if is_normalized else 1.0
+            return gains[label] ** float32(default if power is None else power)
 
         def scaled(path: Path, update: Array) -> Array:
-            return multiply(update, factors[labels[path]]) if path in labels else update
+            return (
+                multiply(update, factor(labels[path], path in normalized))
+                if path in labels
+                else update
+            )
 
         updates, inner_state = inner.update(updates, state.inner_state, params, **extra_args)
         updates = map_gradients(scaled, updates)
         return updates, AdaScaleState(noise, noise.estimate().gain(scale), inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _normalized_leaves(state: Tree) -> set[Path]:
+    """The parameters whose steps this optimizer makes independent of the gradient's size."""
+    paths: set[Path] = set()
+    for node in walk(read(state)):
+        keeps_direction = node.is_a((optax.ScaleByLionState, optax.contrib.MuonState))
+        for field in node.fields.keys() & (["mu"] if keeps_direction else _SQUARES):
+            paths.update(gradients(node.fields[field]))
+    return paths
