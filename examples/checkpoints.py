@@ -75,7 +75,7 @@ class Checkpoints:
         return state, saved.history["steps"]
 
     def save(self, state: Any, history: History, force: bool) -> None:
-        """Numbers a checkpoint by its batches: `state.step` does not count skipped ones."""
+        """Saves the state and the history, under the number of calls so far."""
         if self.manager and (force or self.manager.should_save(len(history))):
             items = ocp.args.Composite(
                 state=ocp.args.StandardSave(state),

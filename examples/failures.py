@@ -105,7 +105,7 @@ def train(state: State, data: Batch) -> tuple[State, list[dict[str, Any]]]:
 
 def watched(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
     chain = optax.chain(gradjax.clip_by_global_norm(1.0), optimizer)
-    return gradjax.track_layers(gradjax.skip_spikes(chain, window=32, robust=True))
+    return gradjax.track_layers(gradjax.skip_spikes(chain, window=32))
 
 
 MODEL = Transformer()
@@ -113,10 +113,11 @@ ADAM = watched(optax.adam(3e-3))
 
 
 @functools.partial(jax.jit, static_argnames=("model", "tx"))
-def start(seed: int = 0, model: nn.Module = MODEL, tx: Any = ADAM) -> State:
+def start(seed: int = 0, model: Transformer = MODEL, tx: Any = ADAM) -> State:
     batch = batch_at(batches(1), 0)
     variables = model.init(jax.random.key(seed), batch["tokens"], batch["is_real"])
-    return State.create(apply_fn=model.apply, tx=tx, **variables)
+    loss_scale = gradjax.static_loss_scale(128) if model.dtype == jnp.float16 else None
+    return State.create(apply_fn=model.apply, tx=tx, loss_scale=loss_scale, **variables)
 
 
 def edited(state: State, path: str, edit: Callable[[Array], Array]) -> State:
@@ -200,11 +201,12 @@ def growing_logits() -> Failure:
 
 
 def stalled_bf16_weights() -> Failure:
-    tx = optax.adam(2e-5)
+    """The guard would keep these small steps, so this is a plain optax state without one."""
+    tx = watched(optax.adam(2e-5))
     params = optax.tree.cast(start().params, jnp.bfloat16)
-    state = State.create(apply_fn=MODEL.apply, params=params, tx=tx)  # This warns too.
-    state, _ = train(state, batches(10))
-    return Failure([gradjax.explain(state)], state, batch_at(batches(1), 0))
+    answer = gradjax.explain((params, tx.init(params)))
+    state = State.create(apply_fn=MODEL.apply, params=params, tx=tx)
+    return Failure([answer], state, batch_at(batches(1), 0))
 
 
 def layer_without_gradient() -> Failure:

@@ -35,7 +35,6 @@ WEIGHTS = {
     "fp32": (jnp.float32, lambda tx, seed: tx),
     "bf16": (jnp.bfloat16, lambda tx, seed: tx),
     "master": (jnp.bfloat16, lambda tx, seed: gradjax.master_weights(tx)),
-    "stochastic": (jnp.bfloat16, gradjax.stochastic_rounding),
     "stochastic-moments": (
         jnp.bfloat16,
         functools.partial(gradjax.stochastic_rounding, state_dtype=jnp.bfloat16),
@@ -54,7 +53,9 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     flag("--lora", type=positive, metavar="RANK", help="train only LoRA matrices of this rank")
     flag("--precision", choices=DTYPES, default="fp16", help="what the layers compute in")
     flag("--weights", choices=WEIGHTS, default="fp32", help="all but fp32 store them in bf16")
-    flag("--seed", type=int, default=0, help="for the order of the rows, and for rounding")
+    flag(
+        "--seed", type=int, default=0, help="for the order of the rows, and for stochastic-moments"
+    )
     flag("--calls", type=positive, default=80, help="how many times to take a gradient")
     flag("--rows", type=positive, default=4, help="paragraphs in a call, over all devices")
     flag("--every", type=positive, default=2, help="calls for each update")
@@ -137,7 +138,7 @@ def transform(args: argparse.Namespace) -> optax.GradientTransformation:
     rate = optax.warmup_cosine_decay_schedule(peak / 10, peak, updates // 10, updates, peak / 10)
     tx = optax.chain(gradjax.clip_by_global_norm(1.0), optax.adamw(rate))
     tx = WEIGHTS[args.weights][1](tx, seed=args.seed)
-    tx = gradjax.skip_spikes(tx, window=32, robust=True)
+    tx = gradjax.skip_spikes(tx, window=32)
     tx = gradjax.track_layers(tx)
     tx = gradjax.accumulate(tx, args.every) if args.every > 1 else tx
     loss_scale = gradjax.dynamic_loss_scale(2.0**12) if args.precision == "fp16" else None

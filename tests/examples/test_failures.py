@@ -28,14 +28,13 @@ ANSWERS = {
         r"gradients[^\n]*block0/query",
         "block0/key",
     ],
-    "stalled_bf16_weights": ["round their updates away: params/block0", "master_weights"],
+    "stalled_bf16_weights": ["round their updates away: params/block0", "skip_nonfinite"],
     "layer_without_gradient": [r"never had a gradient: block0/up\."],
     "poisoned_statistics": ["^Batch statistics", "batch_stats/norm/var"],
     "one_seed_of_eight": ["^In member 6:\nTraining diverged.*loss itself was not", "other 7 of 8"],
 }
 
 
-@pytest.mark.filterwarnings("ignore:The parameter .* will be trained in bfloat16")
 @pytest.mark.parametrize("name", failures.FAILURES)
 def test_the_cause_and_the_place_in_at_most_two_calls(name):
     answers = failures.main(["--failures", name])[name]

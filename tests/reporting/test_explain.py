@@ -302,7 +302,7 @@ def test_a_steady_rate_of_spikes_is_seldom_given_an_onset():
 
 
 def test_many_spikes_are_not_blamed_on_an_example():
-    tx = gradjax.track_layers(gradjax.skip_spikes(SGD, window=4, robust=True))
+    tx = gradjax.track_layers(gradjax.skip_spikes(SGD, window=4))
     grads = jnp.tile(jnp.array([1.0, 1.1, 1.0, 1.1, 99]), 6)
     state, _ = jax.lax.scan(lambda state, x: tx.update(x, state)[::-1], tx.init(0.0), grads)
     assert "history=history" in gradjax.explain(state)

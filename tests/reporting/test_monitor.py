@@ -114,7 +114,7 @@ def test_a_healthy_run_gets_no_warning(caplog):
 
 
 def test_a_spike_in_a_gathered_batch_is_told_with_its_steps_and_its_group(caplog):
-    spikes = gradjax.skip_spikes(optax.adam(0.1), window=4, robust=True)
+    spikes = gradjax.skip_spikes(optax.adam(0.1), window=4)
     guard = gradjax.skip_nonfinite(gradjax.accumulate(gradjax.track_layers(spikes), 2))
     log = Log()
     _, state = train(gradjax.monitor(guard, log), [1, 1, 2, 2, 1, 1, 399, 1], "scan")

@@ -25,7 +25,7 @@ PLAIN = optax.sgd(RATE, MOMENTUM)
 
 
 def monitored(log, **options):
-    spikes = gradjax.skip_spikes(PLAIN, window=8, threshold=50.0, robust=True, loss_key=None)
+    spikes = gradjax.skip_spikes(PLAIN, window=8, threshold=50.0, loss_key=None)
     guard = gradjax.skip_nonfinite(spikes, max_consecutive_skips=3, **options)
     return gradjax.monitor(guard, log, every=5)
 

@@ -32,7 +32,7 @@ def start():
 
 def test_a_nan_a_spike_and_a_saved_flow(tmp_path):
     log = Log()
-    spikes = gradjax.skip_spikes(optax.sgd(0.05), window=8, threshold=50.0, robust=True)
+    spikes = gradjax.skip_spikes(optax.sgd(0.05), window=8, threshold=50.0)
     tx = gradjax.monitor(gradjax.skip_nonfinite(spikes), log, every=BATCHES * EPOCHS)
     data = CLEAN.copy()
     # With this key, neither row is held out, and the outlier comes after the first few batches.
