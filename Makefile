@@ -11,6 +11,10 @@ OLDEST = jax==0.10.2 jaxlib==0.10.2 flax==0.12.7 optax==0.2.8 chex==0.1.90 numpy
 TRAINERS = jax==0.11.0 jaxlib==0.11.0 flax==0.12.8 keras==3.16.0 numpyro==0.22.0 flowjax==19.2.1 \
 	optimistix==0.1.0
 TUNIX = google-tunix==0.1.8
+# Flax's NNX cannot be imported beside this JAX, and all the rest of gradjax must work there.
+WITHOUT_NNX = jax==0.12.2 jaxlib==0.12.2 flax==0.12.12
+# JAX's plugin and NVIDIA's compiler build programs for a GPU that is not there.
+CUDA = jax==0.11.2 jaxlib==0.11.2 jax-cuda13-plugin==0.11.2 nvidia-cuda-nvcc
 
 PYTEST = pytest -n 2 --dist worksteal $(PYTEST_ARGS)
 # Python then compiles only the modules that are imported, which is a small share of torch's.
@@ -18,7 +22,7 @@ INSTALL = install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-examples test-newest test-oldest test-pretrained test-trainers \
-	test-trainers-quick lint docs wheel benchmark gpu
+	test-trainers-quick test-without-nnx test-cuda-compile lint docs wheel benchmark gpu
 .DELETE_ON_ERROR:
 
 demo: .venv-demo/ready
@@ -35,6 +39,14 @@ test-newest: .venv-newest/ready
 
 test-oldest: .venv-oldest/ready
 	GRADJAX_REQUIRE_TORCH=1 .venv-oldest/bin/$(PYTEST)
+
+test-without-nnx: .venv-without-nnx/ready
+	.venv-without-nnx/bin/pytest $(PYTEST_ARGS) gradjax --ignore gradjax/nnx tests/core/test_loss_scale.py \
+		tests/training/test_train_state.py tests/numerics/test_causes.py
+
+# An empty XLA_FLAGS keeps out the flags with which the other tests compile faster.
+test-cuda-compile: .venv-cuda/ready
+	JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 XLA_FLAGS= .venv-cuda/bin/$(PYTEST) tests/cuda
 
 # It downloads distilgpt2 and Flan-T5, which the other tests never do.
 test-pretrained: .venv/ready
@@ -81,6 +93,16 @@ gpu:
 .venv-newest/ready: pyproject.toml
 	$(NEWEST_PYTHON) -m venv $(@D)
 	$(@D)/bin/pip $(INSTALL) --upgrade -e '.[test]' $(NEWEST)
+	touch $@
+
+.venv-without-nnx/ready: pyproject.toml
+	$(NEWEST_PYTHON) -m venv $(@D)
+	$(@D)/bin/pip $(INSTALL) -e '.[plots]' chex hypothesis pytest $(WITHOUT_NNX)
+	touch $@
+
+.venv-cuda/ready: pyproject.toml
+	$(NEWEST_PYTHON) -m venv $(@D)
+	$(@D)/bin/pip $(INSTALL) -e . hypothesis pytest pytest-xdist $(CUDA)
 	touch $@
 
 .venv-trainers/ready: pyproject.toml

@@ -17,6 +17,7 @@ from benchmarks import (
     compiling,
     explaining,
     growth,
+    host,
     monitoring,
     operations,
     rounding,
@@ -31,6 +32,7 @@ PARTS = {
     "rounding": rounding.report,
     "explain": explaining.report,
     "compile": compiling.report,
+    "trace": host.report,
     "scaling": growth.report,
     "step": training_step.report,
     "monitor": monitoring.report,
@@ -51,7 +53,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     choose("--operations", list(operations.TRAFFIC))
     choose("--models", list(training_step.MODELS), ["demo", "larger"] if on_cpu else ["gpt2-small"])
     parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--brief", action="store_true", help="only the bare steps and the fullest")
+    parser.add_argument("--brief", action="store_true", help="only three rows of the step")
     parser.add_argument("--quick", action="store_true", help="only check that everything runs")
     args = parser.parse_args(argv)
     if args.quick:

@@ -1,4 +1,4 @@
-"""The whole picture on an accelerator in eight minutes: operations, wrappers, a step, and tests.
+"""The whole picture on an accelerator in eight minutes: tests, operations, wrappers and a step.
 
 Each stage runs in a process of its own and prints its results as they come. One that runs out of
 time is stopped, and leaves what it has printed. Time that a stage saves goes to the next.
@@ -40,13 +40,13 @@ def stages(quick: bool) -> list[Stage]:
     operations = ["operations", "--trees", "gpt2-small", "--dtypes", "float32"]
     step = ["step", "--models", "gpt2-small", "--brief"]
     workers = ["-n", "0" if quick else "8", "--dist", "worksteal"]
-    tests = ["-m", "pytest", "-q", *workers, *TESTS[: 1 if quick else None]]
+    tests = ["-m", "pytest", "-q", "--tb=line", *workers, *TESTS[: 1 if quick else None]]
     return [
-        Stage("operations", [*benchmark, *operations], 150),
-        Stage("16-bit parameters", [*benchmark, "rounding", "--trees", "gpt2-small"], 220),
-        Stage("whole step", [*benchmark, *step], 350),
-        Stage("monitor", [*benchmark, "monitor", "--models", "demo"], 400),
-        Stage("tests", tests, 475),
+        Stage("tests", tests, 130),
+        Stage("operations", [*benchmark, *operations], 250),
+        Stage("16-bit parameters", [*benchmark, "rounding", "--trees", "gpt2-small"], 310),
+        Stage("whole step", [*benchmark, *step], 440),
+        Stage("monitor", [*benchmark, "monitor", "--models", "demo"], 475),
     ]
 
 

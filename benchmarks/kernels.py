@@ -1,7 +1,7 @@
 """Counts each operation's kernels and collectives as XLA compiles it for GPUs that are not there.
 
-It needs JAX's CUDA plugin and one of XLA's descriptions of a GPU, the `.txtpb` files in
-xla/backends/gpu/target_config/specs. It times nothing.
+It needs JAX's CUDA plugin, as in the environment of `make test-cuda-compile`. It times nothing.
+For other GPUs than the H100, see the `.txtpb` files in xla/backends/gpu/target_config/specs.
 """
 
 import argparse
@@ -65,11 +65,12 @@ def cases(operation: str, tree: trees.Tree) -> dict[str, jax_cases.Case]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.kernels", description=__doc__)
-    parser.add_argument("spec", type=Path)
+    parser.add_argument("--spec", type=Path, default=Path(__file__).with_name("h100.txtpb"))
     parser.add_argument("--trees", nargs="+", choices=trees.TREES, default=["gpt2-small"])
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
     parser.add_argument("--operations", nargs="+", choices=OPERATIONS, default=OPERATIONS)
     args = parser.parse_args()
+    jax.devices()  # This loads the CUDA plugin.
     devices = topologies.get_topology_desc(
         "gpu", "cuda", target_config=args.spec.read_text(), topology="1x1x8"
     ).devices

@@ -23,19 +23,13 @@ def report(args: argparse.Namespace) -> None:
         [trees.fill(trees.TREES[name], dtype, seed) for seed in range(2)]
         for dtype in ("float32", "bfloat16")
     )
-    cases = {PEER: plain(ADAMW, *wide)} | {who: plain(tx, *narrow) for who, tx in WRAPPED.items()}
-    field = {who: compiled(*case) for who, case in cases.items()}
-    seconds = race(field, args.rounds)
-    start_table(f"16-bit parameters on {name}", ["", "ms", f"÷ {PEER}", "compile s", "temporaries"])
-    for who, contender in field.items():
-        against = ratio(seconds[who], seconds[PEER]) if who != PEER else ""
-        temporaries = f"{contender.temporary_bytes / trees.size_in_bytes(wide[0]):.1%}"
-        row(
-            [
-                who,
-                milliseconds(seconds[who]),
-                against,
-                f"{contender.compile_seconds:.1f}",
-                temporaries,
-            ]
-        )
+    header = ["", "ms", f"÷ {PEER}", "compile s", f"compile ÷ {PEER}", "temporaries"]
+    start_table(f"16-bit parameters on {name}", header)
+    peer = compiled(*plain(ADAMW, *wide))
+    for who, tx in WRAPPED.items():
+        own = compiled(*plain(tx, *narrow))
+        seconds = race({PEER: peer, who: own}, args.rounds)
+        times = [milliseconds(seconds[who]), ratio(seconds[who], seconds[PEER])]
+        compiling = [own.compile_seconds, own.compile_seconds / peer.compile_seconds]
+        temporaries = f"{own.temporary_bytes / trees.size_in_bytes(wide[0]):.1%}"
+        row([who, *times, *(f"{figure:.1f}" for figure in compiling), temporaries])

@@ -38,6 +38,7 @@ class Task(NamedTuple):
     params: Any
     batch: Any
     microbatches: int
+    weight_fn: Callable[[Any], Array] | None = None
 
 
 def byte_task(width: int, layers: int, precision: str, rows: int, microbatches: int) -> Task:
@@ -65,6 +66,7 @@ def gpt2_task(config: gpt2.Config, rows: int, microbatches: int) -> Task:
         params=nnx.to_pure_dict(params),
         batch={"tokens": tokens, "is_target": jnp.ones((rows, length), bool)},
         microbatches=microbatches,
+        weight_fn=lambda batch: batch["is_target"].sum(),
     )
 
 
@@ -81,14 +83,23 @@ def report(args: argparse.Namespace) -> None:
         task = MODELS[name]()
         title = f"{task.title} tokens in {task.microbatches} microbatches"
         start_table(title, ["", "ms", "÷ bare", "÷ bare in calls", "temporaries ÷ bare"])
-        field = {who: _contender(task, *case) for who, case in _cases(task, args.brief)}
-        # A second contender that runs the same program shows how sharp the measurement is.
-        field["bare, again"] = field["bare"].twin()
-        seconds = race_in_cycles(field, args.rounds, CYCLE)
-        for who, contender in field.items():
-            temporaries = contender.temporary_bytes / field["bare"].temporary_bytes
-            times = [ratio(seconds[who], seconds[peer], digits=3) for peer in ("bare", IN_CALLS)]
-            row([who, milliseconds(seconds[who]), *times, f"{temporaries:.3f}"])
+        peers: dict[str, Contender] = {}
+        # Each row is printed before the next program compiles, so a run that is cut short has some.
+        for who, case in _cases(task, args.brief):
+            contender = _contender(task, *case)
+            if not peers:
+                # A second contender that runs the same program shows how sharp the measurement is.
+                peers[who] = contender.twin()
+            _report_row(who, contender, peers, args.rounds)
+            if who == IN_CALLS:
+                peers[who] = contender
+
+
+def _report_row(who: str, contender: Contender, peers: dict[str, Contender], rounds: int) -> None:
+    seconds = race_in_cycles({**peers, "own": contender}, rounds, CYCLE)
+    times = [ratio(seconds["own"], seconds[peer], digits=3) for peer in peers]
+    temporaries = contender.temporary_bytes / peers["bare"].temporary_bytes
+    row([who, milliseconds(seconds["own"]), *[*times, ""][:2], f"{temporaries:.3f}"])
 
 
 def _contender(task: Task, step: Callable[..., Any], state: Any, calls: int = 1) -> Contender:
@@ -99,6 +110,10 @@ def _contender(task: Task, step: Callable[..., Any], state: Any, calls: int = 1)
 
 
 def _cases(task: Task, brief: bool) -> list[tuple[str, tuple]]:
+    value_and_grad = functools.partial(
+        gradjax.value_and_grad, task.loss_fn, weight_fn=task.weight_fn
+    )
+
     def bare_step(state: Any, batch: Any) -> Any:
         rows = len(jax.tree.leaves(batch)[0])
         mean = optax.microbatching.AccumulationType.MEAN
@@ -106,7 +121,7 @@ def _cases(task: Task, brief: bool) -> list[tuple[str, tuple]]:
         return state.apply_gradients(grads=grad_fn(state.params, batch))
 
     def step(state: gradjax.TrainState, batch: Any) -> gradjax.TrainState:
-        grad_fn = gradjax.value_and_grad(task.loss_fn, microbatches=task.microbatches)
+        grad_fn = value_and_grad(microbatches=task.microbatches)
         _, grads, stats = grad_fn(state.params, batch, state=state)
         return state.apply_gradients(grads=grads, stats=stats)
 
@@ -120,7 +135,7 @@ def _cases(task: Task, brief: bool) -> list[tuple[str, tuple]]:
 
     def call(state: gradjax.TrainState, batch: Any) -> gradjax.TrainState:
         part = next_microbatch(state, batch)
-        _, grads, stats = gradjax.value_and_grad(task.loss_fn)(state.params, part, state=state)
+        _, grads, stats = value_and_grad()(state.params, part, state=state)
         return state.apply_gradients(grads=grads, stats=stats)
 
     def ours(tx: optax.GradientTransformation, in_calls: bool = False) -> tuple:
@@ -141,14 +156,14 @@ def _cases(task: Task, brief: bool) -> list[tuple[str, tuple]]:
     multi_steps = flax_state(task.params, optax.MultiSteps(ADAMW, every))
     cases = [
         ("bare", (bare_step, flax_state(task.params, ADAMW))),
-        (IN_CALLS, (bare_call, multi_steps, every)),
         ("loss scale, guard and clip", ours(CHAIN)),
         ("and skip_spikes and the noise scale", ours(tracked)),
         ("and track_layers", ours(layers)),
+        (IN_CALLS, (bare_call, multi_steps, every)),
         (
             "all that, with a call of accumulate for each microbatch",
             ours(gradjax.accumulate(layers, every), in_calls=True),
         ),
         ("the same with adaptive_batch", ours(adaptive, in_calls=True)),
     ]
-    return [*cases[:2], cases[-1]] if brief else cases
+    return [*cases[:2], cases[3]] if brief else cases

@@ -43,6 +43,20 @@ def resnet50() -> Shapes:
     return shapes
 
 
+def experts(width: int, layers: int, count: int) -> Shapes:
+    """A mixture of experts with three leaves for each, as Hugging Face stores them."""
+    shapes = {"embed/embedding": (1000, width)}
+    for layer in range(layers):
+        shapes |= _norm(f"layers/{layer}/norm", width) | _dense(
+            f"layers/{layer}/router", (width, count)
+        )
+        for expert in range(count):
+            module = f"layers/{layer}/experts/{expert}"
+            shapes |= {f"{module}/{name}/kernel": (width, 2 * width) for name in ("gate", "up")}
+            shapes[f"{module}/down/kernel"] = (2 * width, width)
+    return shapes
+
+
 def small_leaves(count: int) -> Shapes:
     return {f"{index:04}": (32, 16 * (1 + index % 4)) for index in range(count)}
 
@@ -61,6 +75,7 @@ TREES = {
     "gpt2-large": gpt2(1280, 36),
     "resnet50": resnet50(),
     "1000-leaves": small_leaves(1000),
+    "experts": experts(32, 10, 64),
     "tiny": small_leaves(4),
 }
 

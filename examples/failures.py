@@ -204,7 +204,7 @@ def stalled_bf16_weights() -> Failure:
     """The guard would keep these small steps, so this is a plain optax state without one."""
     tx = watched(optax.adam(2e-5))
     params = optax.tree.cast(start().params, jnp.bfloat16)
-    answer = gradjax.explain((params, tx.init(params)))
+    answer = gradjax.explain({"params": params, "opt_state": tx.init(params)})
     state = State.create(apply_fn=MODEL.apply, params=params, tx=tx)
     return Failure([answer], state, batch_at(batches(1), 0))
 

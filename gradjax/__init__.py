@@ -3,7 +3,7 @@
 import importlib as _importlib
 from types import ModuleType as _ModuleType
 
-from gradjax import _released, linen, nnx  # noqa: F401
+from gradjax import _released, linen  # noqa: F401
 from gradjax.core.gradient_stats import GradientStats
 from gradjax.core.loss_scale import (
     LossScale,
@@ -98,7 +98,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _ModuleType:
-    """Loads `gradjax.interop`, and with it torch, only on use."""
-    if name == "interop":
-        return _importlib.import_module("gradjax.interop")
+    """Loads `gradjax.interop` and `gradjax.nnx`, and with them torch and NNX, only on use."""
+    if name in ("interop", "nnx"):
+        return _importlib.import_module(f"gradjax.{name}")
     raise AttributeError(f"module 'gradjax' has no attribute {name!r}")

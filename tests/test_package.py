@@ -48,7 +48,7 @@ def test_imports_point_one_way():
 def test_importing_is_light_and_names_the_missing_extra():
     program = """
 import sys, gradjax, jax
-assert not {"torch", "matplotlib"} & set(sys.modules)
+assert not {"torch", "matplotlib", "flax.nnx"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 2)  # This fails if the import started a backend.
 sys.modules["torch"] = None
 try:
@@ -57,6 +57,11 @@ except ImportError as error:
     print(error)
 """
     assert "gradjax[torch]" in run_together(["-c", program])[0]
+
+
+def test_nnx_loads_on_use():
+    program = "import gradjax; print(gradjax.nnx.value_and_grad)"
+    assert "value_and_grad" in run_together(["-c", program])[0]
 
 
 def test_unknown_names():

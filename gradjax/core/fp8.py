@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 
 from gradjax.core.numerics import multiply
+from gradjax.core.states import unbox
 from gradjax.core.trees import (
     FP8_COLLECTION,
     Leaves,
@@ -89,7 +89,7 @@ def refuse(tree: Tree, transform: str) -> None:
 
     NNX variables pass, because `gradjax.nnx.apply_gradients` keeps them from the transform.
     """
-    if state_leaves(nnx.as_pure(tree)):
+    if state_leaves(unbox(tree)):
         raise ValueError(
             f"{transform} was given Flax's fp8 collection '{FP8_COLLECTION}'. Its values must be "
             "assigned, and an update that is added cannot carry them. Use gradjax.TrainState."

@@ -8,11 +8,10 @@ from typing import Any
 
 import jax
 import optax
-from flax import nnx
 from jax.tree_util import all_leaves, keystr
 
 from gradjax.core.registry import Kind, kind_of, saved_fields
-from gradjax.core.trees import Path, Tree
+from gradjax.core.trees import Path, Tree, nnx_classes
 
 # The names under which optax, and the wrappers that follow its habits, keep an inner state.
 USUAL_INNER = ("inner_state", "inner_opt_state", "opt_state", "base_optimizer_state")
@@ -166,7 +165,7 @@ def with_arrays(tree: Tree, arrays: Mapping[Path, Any]) -> Tree:
 
 def unbox(tree: Tree) -> Tree:
     """The tree with arrays in place of NNX variables."""
-    return map_nodes(lambda variable: variable.get_value(), tree, nnx.Variable)
+    return map_nodes(lambda variable: variable.get_value(), tree, nnx_classes("Variable"))
 
 
 def map_nodes(function: Callable[..., Any], state: Tree, cls: Any, *others: Tree) -> Tree:

@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
@@ -9,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import nnx
 from flax.core import meta
 from jax import Array
 from jax.tree_util import GetAttrKey, keystr
@@ -52,6 +52,15 @@ def has_16_bits(leaf: Any) -> bool:
 def is_none(node: Any) -> bool:
     """An `is_leaf` under which a missing gradient keeps its place."""
     return node is None
+
+
+def nnx_classes(*names: str) -> tuple[type, ...]:
+    """Those classes of `flax.nnx`, or none if it is not loaded. No value can then be of them.
+
+    NNX is often the last part of Flax to work on a new JAX, so only `gradjax.nnx` imports it.
+    """
+    nnx = sys.modules.get("flax.nnx")
+    return tuple(getattr(nnx, name) for name in names) if nnx else ()
 
 
 def is_fp8_variable(node: Any) -> bool:
@@ -179,4 +188,4 @@ def decode_names(text: Any) -> list[str]:
 
 
 def _is_box(node: Any) -> bool:
-    return issubclass(type(node), (nnx.Variable, meta.AxisMetadata))
+    return issubclass(type(node), (nnx_classes("Variable"), meta.AxisMetadata))

@@ -30,7 +30,7 @@ from gradjax.core.trees import (
     with_leaves,
 )
 from gradjax.pipeline.batch import Addition, Batch
-from gradjax.pipeline.branching import branch, zeros
+from gradjax.pipeline.branching import branch_to_read, zeros
 from gradjax.pipeline.call import Call, Steps
 from gradjax.pipeline.pipeline import Pipeline, Stages
 from gradjax.pipeline.spikes import with_batch_size
@@ -173,7 +173,7 @@ class Accumulate:
         is_added = is_finite & can_average & (addition.weight > 0)
 
         squares = _squares(call, addition) if self.tracks_noise(state) else None
-        batch = state.accumulator.batch.add(addition, is_added, squares)
+        batch = state.accumulator.batch.add(addition, is_added, squares, call.is_split)
         batch = batch.with_step(call.steps.last, addition.weight * call.norm, is_added)
         is_full = is_added & (batch.batch_calls >= every)
         shortfall = None
@@ -193,7 +193,7 @@ class Accumulate:
 
         means = gradients(batch.batch_mean)
         grads = with_leaves(call.grads, {path: means[path] for path in addition.leaves})
-        measured, mean_square = _measure_if(is_full, grads, call.layout, rows_of(grads), squares)
+        measured, mean_square = _measure_if(is_full, grads, call, rows_of(grads), squares)
         stats = _stats_of(batch, call, addition, mean_square, self.fewest_calls)
         whole_batch = call.with_measurement(measured).replace(
             grads=grads,
@@ -293,7 +293,7 @@ def _squares(call: Call, addition: Addition) -> Squares:
 def _measure_if(
     is_full: Array,
     grads: Tree,
-    layout: Layout,
+    call: Call,
     rows: Mapping[Path, Rows] | None,
     squares: Squares | None,
 ) -> tuple[Measurement, Array]:
@@ -302,7 +302,7 @@ def _measure_if(
     if rows is None and squares is not None:
         # The compiler then finds the same sums in `squares`, and reads the mean only once.
         rows = whole_leaves(leaves)
-    pending = unread(leaves, layout.axes(grads), rows)
+    pending = unread(leaves, call.layout.axes(grads), rows)
 
     def read() -> tuple[list[Array], Array, Array]:
         measured = pending.read()
@@ -310,7 +310,7 @@ def _measure_if(
             return measured.sums, measured.norm(), jnp.zeros(len(leaves), jnp.float32)
         return measured.sums, measured.norm(), squares(list(leaves.values()))
 
-    sums, norm, mean_square = branch(is_full, read, zeros)
+    sums, norm, mean_square = branch_to_read(is_full, read, zeros, call.is_split)
     return dataclasses.replace(pending, sums=sums, known_norm=norm), mean_square
 
 

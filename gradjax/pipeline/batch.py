@@ -13,7 +13,7 @@ from gradjax.core.numerics import divide, float32, real_dtype, widen
 from gradjax.core.registry import declare
 from gradjax.core.sharding.types import sharded_like
 from gradjax.core.trees import Leaves, Path, Tree, gradients, with_leaves
-from gradjax.pipeline.branching import branch, conform, waiting_for
+from gradjax.pipeline.branching import branch, branch_to_read, conform, waiting_for
 from gradjax.pipeline.call import Call
 
 
@@ -85,7 +85,9 @@ class Batch(NamedTuple):
             batch_largest_part=jnp.zeros((), jnp.float32),
         )
 
-    def add(self, addition: Addition, accepted: Array, squares: Squares | None) -> "Batch":
+    def add(
+        self, addition: Addition, accepted: Array, squares: Squares | None, is_split: bool
+    ) -> "Batch":
         """The batch with one more call, if that is `accepted`.
 
         Following the deviation costs a read of the gradients, so it is done only with `squares`.
@@ -94,10 +96,11 @@ class Batch(NamedTuple):
         deviation = self.batch_deviation
         if squares is not None:
             # In the branch that overwrites the mean, this read would make XLA copy all of it.
-            deviation = branch(
+            deviation = branch_to_read(
                 accepted,
                 lambda: batch._deviation_with(addition, squares),
                 lambda _: self.batch_deviation,
+                has_collective=is_split,
             )
             accepted = waiting_for(deviation, accepted)
         added = branch(accepted, lambda: batch._added(addition), lambda _: self)

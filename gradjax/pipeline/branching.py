@@ -1,12 +1,14 @@
 """Branching on a decision, so that no large leaf is copied or selected."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+import optax
+from jax import Array, lax
 
 from gradjax.core import checks
 from gradjax.core.norms.grouping import false_after
@@ -28,10 +30,39 @@ def branch(condition: Any, taken: Callable[[], Tree], otherwise: Callable[[Shape
         result = otherwise(lambda: shapes)
         return jax.tree.map(lambda x, shape: types.vary(x, types.varying(shape)), result, shapes)
 
+    def chosen(new: Array, old: Array) -> Array:
+        on_device = jax.device_put((new, old), jax.memory.Space.Device)
+        return types.stored_like(jnp.where(condition, *on_device), new)
+
+    # XLA for GPUs cannot compile a branch whose results lie in the host's memory.
+    if any(kind.memory_space != jax.memory.Space.Device for kind in traced.trace().jaxpr.out_avals):
+        return jax.tree.map(chosen, traced(), typed_otherwise())
     return types.cond(condition, traced, typed_otherwise)
 
 
-def traced_once(function: Callable[[], Tree]) -> Callable[[], Tree]:
+def branch_to_read(
+    condition: Any,
+    read: Callable[[], Tree],
+    otherwise: Callable[[Shapes], Tree],
+    has_collective: bool,
+) -> Tree:
+    """`branch` for work that writes nothing, and so may be done in vain.
+
+    On GPUs a branch that holds a collective leaves the CUDA graph, and then every step waits for
+    the host. So there such work is always done.
+    """
+    if not has_collective or not checks.is_traced(condition):
+        return branch(condition, read, otherwise)
+    read = traced_once(read)
+
+    def always() -> Tree:
+        return optax.tree.where(condition, read(), otherwise(lambda: jax.eval_shape(read)))
+
+    when_needed = functools.partial(branch, condition, read, otherwise)
+    return lax.platform_dependent(cuda=always, rocm=always, default=when_needed)
+
+
+def traced_once(function: Callable[[], Tree]) -> Any:
     """The function, such that all its calls in one program share a trace."""
     return jax.jit(function, inline=True)
 

@@ -107,6 +107,12 @@ class Call:
         return collectives.mean(loss, self.axes)
 
     @functools.cached_property
+    def is_split(self) -> bool:
+        """Whether any gradient may lie in pieces on several devices, so that norms are shared."""
+        are_whole = all(map(types.is_whole, gradients(self.grads).values()))
+        return any(self.layout.axes(self.grads).values()) or not are_whole
+
+    @functools.cached_property
     def has_data(self) -> Any:
         """False if `stats` says that the call holds nothing but padding, on all devices."""
         weight = getattr(self.extra_args.get("stats"), "weight", None)

@@ -4,14 +4,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array, lax
 
 from gradjax.core import checks, fp8
 from gradjax.core.loss_scale import LossScale
-from gradjax.core.norms.measurement import measure
-from gradjax.core.norms.rows import whole_leaves
-from gradjax.core.numerics import as_count, counted, float32
+from gradjax.core.numerics import all_finite, as_count, counted, float32
 from gradjax.core.registry import declare
 from gradjax.core.sharding import collectives, types
 from gradjax.core.sharding.layout import Layout
@@ -27,7 +26,7 @@ from gradjax.core.trees import (
     named_leaves,
     saved_paths,
 )
-from gradjax.pipeline.branching import branch
+from gradjax.pipeline.branching import branch, zeros
 from gradjax.pipeline.call import Call, Steps, agreed_finite
 from gradjax.pipeline.pipeline import Pipeline, Stages
 from gradjax.pipeline.rounding import Rounding, leaves_in_16_bits
@@ -278,11 +277,7 @@ def _last_overflow(state: Stages, call: Call, is_finite: Array, loss: Array | No
         overflow_step=call.steps.last,
         overflow_scale=last.overflow_scale if state.loss_scale is None else state.loss_scale.scale,
         overflow_loss=jnp.asarray(loss_status, jnp.int32),
-        overflow_leaves=branch(
-            is_finite,
-            lambda: last.overflow_leaves,
-            lambda _: _overflowed_leaves(call, last.overflow_leaves.size),
-        ),
+        overflow_leaves=_overflowed_leaves(call, is_finite, last.overflow_leaves.size),
     )
     overflow = optax.tree.where(is_finite, last, overflow)
     if loss is None:
@@ -292,22 +287,23 @@ def _last_overflow(state: Stages, call: Call, is_finite: Array, loss: Array | No
     return overflow._replace(overflow_loss=status)
 
 
-def _overflowed_leaves(call: Call, count: int) -> Array:
-    """A flag for each of the `count` leaves that the guard has a name for.
-
-    It runs only on an overflow, so a clean step pays nothing.
-    """
-    named = [*named_leaves(call.grads), *call.fp8_state.items()][:count]
-    if not named:
-        return jnp.zeros(count, bool)
-    leaves = {path: jnp.asarray(leaf if is_inexact(leaf) else 0.0) for path, leaf in named}
-    squares = measure(leaves, rows=whole_leaves(leaves)).row_squares()
-    # The barrier keeps this a real branch: XLA for GPUs would run both sides of a plain one.
-    flags = ~jnp.isfinite(lax.optimization_barrier(squares))
-    if not call.axes:
-        return flags
-    # A loop, so that the guard's collectives are scalars whatever the number of leaves.
-    return lax.map(lambda flag: collectives.pmax(flag, call.axes), flags.astype(jnp.int32)) > 0
+def _overflowed_leaves(call: Call, is_finite: Array, count: int) -> Array:
+    """A flag for each of the `count` leaves that the guard has a name for."""
+    if call.measured.rows is not None:
+        of_gradients = call.measured.overflowed_leaves()
+    else:
+        # Only an overflow pays this read. Without the barrier, XLA for GPUs would run both sides.
+        of_gradients = branch(
+            ~is_finite, lambda: lax.optimization_barrier(call.measured.overflowed_leaves()), zeros
+        )
+    # The last flag is for the leaves that are no gradients.
+    others = [*(~all_finite(leaf) for leaf in call.fp8_state.values()), False]
+    flags = jnp.concatenate([of_gradients, float32(others)])
+    places = {path: place for place, path in enumerate([*call.measured.leaves, *call.fp8_state])}
+    paths = [*dict(named_leaves(call.grads)), *call.fp8_state, ()][:count]
+    return (
+        collectives.worst(flags, call.axes)[np.array([places.get(path, -1) for path in paths])] > 0
+    )
 
 
 def _streak(state: Stages, call: Call) -> Array:

@@ -1,6 +1,7 @@
 """Gradient, weight and update norms for each group of leaves."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,7 +18,7 @@ from gradjax.core.numerics import LARGEST_COUNT, as_count, root, widen
 from gradjax.core.prefix import per_leaf
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.trees import Path, Tree, differentiated, gradients, map_gradients, name_of
-from gradjax.pipeline.branching import branch, select, zeros
+from gradjax.pipeline.branching import branch_to_read, select, zeros
 from gradjax.pipeline.call import Call
 from gradjax.pipeline.formats import nearest
 from gradjax.pipeline.layer_norms import UNKNOWN, LayerNorms, LayerState
@@ -111,8 +112,9 @@ class TrackLayers:
 
         param_norms = jnp.full(grouping.count, UNKNOWN, jnp.float32)
         if batch.params is not None:
-            param_norms = branch(is_due & is_full, lambda: grouping.of_tree(batch.params), zeros)
-        return param_norms, branch(is_due & is_applied, of_updates, zeros)
+            of_params = functools.partial(grouping.of_tree, batch.params)
+            param_norms = branch_to_read(is_due & is_full, of_params, zeros, batch.is_split)
+        return param_norms, branch_to_read(is_due & is_applied, of_updates, zeros, batch.is_split)
 
     def record(
         self, state: Stages, batch: Call, is_full: Any, is_spike: Any, norms: tuple[Array, Array]

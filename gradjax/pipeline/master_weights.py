@@ -130,8 +130,8 @@ def _split_all(
     """`formats.split` of each leaf."""
     return by_platform(
         leaves,
-        gpu=lambda leaves: list(map(formats.split, leaves, dtypes)),
-        default=lambda leaves: _split_in_turn(leaves, old_remainders, dtypes),
+        cpu=lambda leaves: _split_in_turn(leaves, old_remainders, dtypes),
+        default=lambda leaves: list(map(formats.split, leaves, dtypes)),
     )
 
 

@@ -130,6 +130,9 @@ class Pipeline:
         rows_of = functools.partial(self._rows_to_measure, state)
         if self._outer_stages:
             rows = None if self.accumulator else rows_of(call.grads)
+            if self.guard and (call.axes or call.is_split):
+                # To name the leaves that overflow, the guard would else branch to a collective.
+                rows = rows or whole_leaves(gradients(call.grads))
             measured = measure(gradients(call.grads), call.layout.axes(call.grads), rows)
             call = call.with_measurement(measured)
 

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -43,6 +44,7 @@ def monitor(
 
     Only counters and metrics go to the host, never parameters or moments. A step that can call
     the host is slower to start, and JAX 0.10 does not keep it in the persistent compilation cache.
+    On a GPU, every step waits for the host.
 
     Args:
         tx: The whole optimizer. The pipeline must have the guard too, as `skip_nonfinite` or from
@@ -73,6 +75,12 @@ def monitor(
     checks.concrete("every", every)
     checks.count("every", every)
     checks.flag("stop", stop)
+    platforms = jax.config.values["jax_platforms"]
+    if platforms and "cpu" not in platforms.split(","):
+        raise ValueError(
+            "monitor calls the host, for which JAX needs its CPU backend, but JAX_PLATFORMS is "
+            f"{platforms!r}. Set JAX_PLATFORMS={platforms},cpu."
+        )
     stage = Monitor(_write_a_line if log is None else log, int(every), bool(stop))
     return Pipeline.of(tx).with_stage(monitor=stage).transformation()
 

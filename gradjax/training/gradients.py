@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 from jax import Array
 
 from gradjax.core import checks, fp8
@@ -25,6 +24,7 @@ from gradjax.core.trees import (
     is_none,
     map_named,
     name_of,
+    nnx_classes,
 )
 from gradjax.pipeline.pipeline import pipelines_in
 from gradjax.training import outputs, slicing
@@ -146,7 +146,7 @@ def value_and_grad(
 
 def _check_params(params: Tree) -> None:
     def is_module(node: Any) -> bool:
-        return isinstance(node, nnx.Module)
+        return isinstance(node, nnx_classes("Module"))
 
     if any(map(is_module, jax.tree.leaves(params, is_leaf=is_module))):
         raise ValueError(

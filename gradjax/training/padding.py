@@ -14,11 +14,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from gradjax.core.sharding import collectives, types
 from gradjax.core.sharding.types import Axes
 from gradjax.core.trees import Tree, is_key
+from gradjax.pipeline.branching import branch_to_read
 from gradjax.training.loss_trace import LossTrace
 from gradjax.training.slicing import Weights
 
@@ -83,7 +84,7 @@ def _is_array(leaf: Any) -> bool:
 
 
 def _borrow_if_empty(arrays: list[Array], weight: Array, axes: Axes) -> list[Array]:
-    """Gives replicas of weight 0 the arrays of one that has weight. Only then does data move."""
+    """Gives replicas of weight 0 the arrays of one that has weight."""
     is_empty = weight == 0
     place = collectives.index(axes)
     donor = collectives.pmax(jnp.where(is_empty, -1, place), axes)
@@ -94,4 +95,4 @@ def _borrow_if_empty(arrays: list[Array], weight: Array, axes: Axes) -> list[Arr
         return jnp.where(is_empty, lent.astype(array.dtype), array)
 
     arrays = types.vary(arrays, axes)
-    return lax.cond(needed, lambda: [borrow(array) for array in arrays], lambda: arrays)
+    return branch_to_read(needed, lambda: list(map(borrow, arrays)), lambda _: arrays, True)

@@ -155,8 +155,8 @@ def _clip(
 
     return by_platform(
         pairs,
-        gpu=lambda pairs: in_groups(pairs, math.inf, None),
-        default=lambda pairs: in_groups(pairs, SMALL_LEAF, Turns()),
+        cpu=lambda pairs: in_groups(pairs, SMALL_LEAF, Turns()),
+        default=lambda pairs: in_groups(pairs, math.inf, None),
     )
 
 

@@ -54,7 +54,7 @@ def _scaled(leaf: Array, factor: ClipFactor, idle: Array) -> Array:
     plain = functools.partial(_product, factor=factor, idle=idle)
     if leaf.dtype != jnp.bfloat16:
         return plain(leaf)
-    return by_platform(leaf, gpu=plain, default=lambda leaf: _bfloat16_product(leaf, factor, idle))
+    return by_platform(leaf, cpu=lambda leaf: _bfloat16_product(leaf, factor, idle), default=plain)
 
 
 def _product(leaf: Array, factor: ClipFactor, idle: Array) -> Array:

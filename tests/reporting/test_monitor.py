@@ -298,3 +298,13 @@ def test_it_needs_a_guard():
 def test_bad_arguments(arguments, message):
     with pytest.raises(ValueError, match=message):
         gradjax.monitor(GUARD, **arguments)
+
+
+def test_a_program_without_the_cpu_backend_is_refused_at_once():
+    platforms = jax.config.jax_platforms
+    jax.config.update("jax_platforms", "cuda")
+    try:
+        with pytest.raises(ValueError, match="JAX_PLATFORMS=cuda,cpu"):
+            gradjax.monitor(gradjax.skip_nonfinite(optax.sgd(1.0)))
+    finally:
+        jax.config.update("jax_platforms", platforms)

@@ -193,3 +193,29 @@ def test_an_argument_that_only_looks_right_is_refused(call, message):
 def test_a_call_without_state_is_told_what_to_pass(function):
     with pytest.raises(TypeError, match=r"state= is missing.*state=None"):
         function(1.0, 1.0)
+
+
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+def test_the_tricks_for_cpus_stay_on_cpus(platform):
+    tx = optax.chain(
+        gradjax.adaptive_grad_clip(0.1), gradjax.clip_by_global_norm(1.0), optax.adam(1.0)
+    )
+    tx = gradjax.adaptive_batch(gradjax.track_layers(gradjax.master_weights(tx)), max_every=4)
+    params = [jnp.ones((512, 256), jnp.bfloat16)] * 2
+    traced = jax.jit(gradjax.TrainState.apply_gradients).trace(state_of(params, tx), grads=params)
+    for target, has_tricks in [(platform, False), ("cpu", True)]:
+        text = traced.lower(lowering_platforms=[target]).as_text()
+        assert ("8192x16xf32" in text) == has_tricks
+        assert (text.count("optimization_barrier") > 1) == has_tricks
+
+
+def test_an_optimizer_may_keep_its_state_in_the_memory_of_the_host():
+    def update(grads, state, params):
+        updates, state = sgd.update(grads, jax.device_put(state, jax.memory.Space.Device))
+        return updates, jax.device_put(state, jax.memory.Space.Host)
+
+    sgd = optax.sgd(1.0, momentum=0.5)
+    state = state_of(jnp.zeros(()), optax.GradientTransformation(sgd.init, update))
+    for grad in [1.0, jnp.nan, 1.0]:
+        state = jax.jit(gradjax.TrainState.apply_gradients)(state, grads=grad)
+    assert state.params == -2.5

@@ -2,7 +2,8 @@
 
 Squares leave the range of a float long before the norm does. A sum that has left it is taken again
 on values multiplied by a power of two. A CPU branches for free, so it goes back only when it must.
-A GPU asks the host at every branch, so it takes the rescaled sums in the same pass.
+On GPUs, a branch that holds a collective makes every step wait for the host. Accelerators have
+arithmetic to spare, so they take the rescaled sums in the same pass.
 """
 
 import functools
@@ -45,7 +46,7 @@ def norms_from(plain: Array, leaves: Sequence[Array], depths: Depths, roles: Rol
             plain, lambda scale: squares.streaming_row_sums(leaves, depths, scale, roles)
         )
 
-    return by_platform(leaves, gpu=on_gpu, default=on_cpu)
+    return by_platform(leaves, cpu=on_cpu, default=on_gpu)
 
 
 @norms_from.__wrapped__.defjvp  # type: ignore[attr-defined]
@@ -90,8 +91,8 @@ def unit_norms(leaves: Sequence[Array], dimensions: Dimensions) -> list[Array]:
     """The norms over `dimensions`, which stay with size 1, of two or more stacks of one shape."""
     return by_platform(
         leaves,
-        gpu=lambda leaves: one_pass_unit_norms(leaves, dimensions),
-        default=lambda leaves: branching_unit_norms(leaves, dimensions),
+        cpu=lambda leaves: branching_unit_norms(leaves, dimensions),
+        default=lambda leaves: one_pass_unit_norms(leaves, dimensions),
     )
 
 

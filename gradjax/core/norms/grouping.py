@@ -17,9 +17,9 @@ GROUP_SIZE = 32
 SMALL_LEAF = 16384
 
 
-def by_platform(operand: Any, *, gpu: Callable[..., Any], default: Callable[..., Any]) -> Any:
+def by_platform(operand: Any, *, cpu: Callable[..., Any], default: Callable[..., Any]) -> Any:
     """Chooses when the program is lowered, so an exported one is right for its target."""
-    return lax.platform_dependent(operand, cuda=gpu, rocm=gpu, default=default)
+    return lax.platform_dependent(operand, cpu=cpu, default=default)
 
 
 def chunks(items: list[Any]) -> list[list[Any]]:

@@ -20,8 +20,8 @@ from jax import Array
 from gradjax.core.norms import full_range, squares
 from gradjax.core.norms.p_norms import combine
 from gradjax.core.norms.roles import Roles, roles_of
-from gradjax.core.norms.rows import Rows, among_all_layers, places
-from gradjax.core.numerics import real_dtype
+from gradjax.core.norms.rows import Rows, among_all_layers, places, whole_leaves
+from gradjax.core.numerics import float32, real_dtype
 from gradjax.core.sharding import collectives
 from gradjax.core.sharding.types import Axes
 from gradjax.core.trees import Leaves, Path
@@ -102,6 +102,17 @@ class Measurement:
 
         return self._in_order(summed)
 
+    def overflowed_leaves(self) -> Array:
+        """For each leaf, 1 if a float32 sum of its squares on this device is not finite, else 0."""
+        if self.rows is None:
+            return measure(self.leaves, rows=whole_leaves(self.leaves)).overflowed_leaves()
+        indices = {path: index for index, path in enumerate(self.leaves)}
+        flags = jnp.zeros(len(indices), jnp.float32)
+        for part, sums in zip(self.parts, self.sums, strict=True):
+            owners = np.repeat([indices[path] for path in part.paths], self._row_counts(part))
+            flags = flags.at[owners].max(float32(~jnp.isfinite(float32(sums))))
+        return flags
+
     def standing_for(self, leaves: Leaves) -> "Measurement":
         """The measurement, for `leaves` that hold the same values, perhaps in wider dtypes."""
         return dataclasses.replace(self, leaves=self.leaves | leaves)
@@ -123,8 +134,7 @@ class Measurement:
         parts = []
         sums = []
         for part, part_sums in zip(self.parts, self.sums, strict=True):
-            counts = [math.prod(self._rows[path].local_shape) for path in part.paths]
-            wanted = np.repeat([path in leaves for path in part.paths], counts)
+            wanted = np.repeat([path in leaves for path in part.paths], self._row_counts(part))
             paths = tuple(path for path in part.paths if path in leaves)
             if paths:
                 parts.append(part._replace(paths=paths))
@@ -161,6 +171,9 @@ class Measurement:
         if self.rows is None:
             return [self.leaves[path] for path in part.paths]
         return [self.rows[path].in_front(self.leaves[path]) for path in part.paths]
+
+    def _row_counts(self, part: _Bucket) -> list[int]:
+        return [math.prod(self._rows[path].local_shape) for path in part.paths]
 
     def _depths_of(self, part: _Bucket) -> tuple[int, ...]:
         return tuple(len(self._rows[path].local_shape) for path in part.paths)

@@ -1,7 +1,7 @@
 """Plain sums of squares on one device, arranged as each platform runs them fastest.
 
 A CPU is bound by memory, and reads a large leaf fastest on its own. A GPU is bound by kernel
-launches, so there all leaves of one shape share a reduction.
+launches, so there and on a TPU all leaves of one shape share a reduction.
 """
 
 import functools
@@ -28,8 +28,8 @@ def sum_of_squares(leaves: Sequence[Array], roles: Roles) -> Array:
     """The sum over all leaves, which is infinite once it passes the largest float."""
     return by_platform(
         leaves,
-        gpu=functools.partial(grouped_sum, roles=roles),
-        default=functools.partial(streaming_sum, roles=roles),
+        cpu=functools.partial(streaming_sum, roles=roles),
+        default=functools.partial(grouped_sum, roles=roles),
     )
 
 
@@ -51,7 +51,7 @@ def squares_by_row(
         return streaming_row_sums(leaves, depths, roles=roles)
 
     on_gpu = functools.partial(grouped_row_sums, depths=depths, roles=roles)
-    return by_platform(leaves, gpu=on_gpu, default=on_cpu)
+    return by_platform(leaves, cpu=on_cpu, default=on_gpu)
 
 
 def grouped_sum(leaves: Sequence[Array], scale: Scalar | None = None, roles: Roles = None) -> Array:
@@ -84,12 +84,21 @@ def streaming_row_sums(
     roles: Roles = None,
 ) -> Array:
     """The sum of each row for a CPU: only small leaves share a reduction."""
-    return _row_sums(leaves, depths, scale, alike(leaves, SMALL_LEAF, roles), Turns())
+    groups = alike(leaves, SMALL_LEAF, roles)
+    alone = {group[0] for group in groups if len(group) == 1}
+    leaves = [apart(leaf) if place in alone else leaf for place, leaf in enumerate(leaves)]
+    return _row_sums(leaves, depths, scale, groups, Turns())
 
 
 def magnitude(leaf: Array) -> Array:
     """A real array in at least float32, with the absolute values of `leaf` up to sign."""
-    return jnp.abs(leaf) if jnp.iscomplexobj(leaf) else widen(leaf)
+    values = jnp.abs(leaf) if jnp.iscomplexobj(leaf) else widen(leaf)
+    if leaf.dtype != jnp.float16:
+        return values
+    # XLA may drop a cast to float16 that this one undoes, and the overflow with it. It never drops
+    # `reduce_precision`, which cannot replace the values because it would lose the smallest ones.
+    rounded = lax.reduce_precision(values, exponent_bits=5, mantissa_bits=10)
+    return jnp.where(jnp.isinf(rounded), rounded, values)
 
 
 def squared(leaf: Array, scale: Scalar | None = None) -> Array:
@@ -104,7 +113,7 @@ def squared(leaf: Array, scale: Scalar | None = None) -> Array:
 
 
 def apart(leaf: Array) -> Array:
-    """Keeps XLA from sharing the leaf's float32 form with other users, which would store it."""
+    """Keeps XLA for CPUs from sharing the leaf's float32 form, which it would then store."""
     return lax.optimization_barrier(leaf) if leaf.dtype.itemsize < 4 else leaf
 
 
@@ -114,7 +123,8 @@ def copies_for(leaves: Sequence[Array], factor: Array) -> list[Array]:
     On a CPU, large leaves of one shape would share the broadcast of a common factor. XLA then
     stores that broadcast, and every reduction has to read it from memory.
     """
-    copies = iter(lax.optimization_barrier([factor for x in leaves if x.size > SMALL_LEAF]))
+    equal = [factor for x in leaves if x.size > SMALL_LEAF]
+    copies = iter(by_platform(equal, cpu=lax.optimization_barrier, default=list))
     return [next(copies) if x.size > SMALL_LEAF else factor for x in leaves]
 
 
@@ -193,7 +203,7 @@ def _condensed(leaf: Array, depth: int) -> Array:
 
 def _sums_of_group(leaves: list[Array], depth: int, scale: Scalar | None) -> Array:
     if len(leaves) == 1:
-        values = apart(leaves[0])
+        values = leaves[0]
     else:
         values = types.stack(leaves)
         depth += 1

@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import flax
 import flax.errors
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import Array
 from jax.sharding import NamedSharding
 from jax.tree_util import GetAttrKey, KeyPath, keystr
@@ -18,7 +18,7 @@ from jax.tree_util import GetAttrKey, KeyPath, keystr
 from gradjax.core import checks
 from gradjax.core.loss_scale import LossScale
 from gradjax.core.states import find
-from gradjax.core.trees import name_of, named_leaves
+from gradjax.core.trees import name_of, named_leaves, nnx_classes
 from gradjax.pipeline.guard import GuardState
 from gradjax.pipeline.pipeline import SkipNonfiniteState
 from gradjax.reporting.numerics import jaxprs
@@ -71,7 +71,7 @@ class _Flat:
         self._items = [item for _, item in items]
         # One split of all objects keeps the variables that they share.
         objects = {place: item for place, item in enumerate(self._items) if _is_nnx(item)}
-        self._graph, state = nnx.split(objects)
+        self._graph, state = flax.nnx.split(objects) if objects else (None, {})
         variables, self._state_structure = jax.tree.flatten_with_path(state)
         self._places = [place for place, (path, item) in enumerate(items) if _is_traced(path, item)]
         self.arrays = [self._items[place] for place in self._places]
@@ -84,7 +84,7 @@ class _Flat:
     def rebuilt(self, arrays: Sequence[Any]) -> tuple[Any, dict[int, Any]]:
         """A copy of the tree around other arrays, and the NNX objects in that copy."""
         state = jax.tree.unflatten(self._state_structure, arrays[len(self._places) :])
-        objects = nnx.merge(self._graph, state, copy=True)
+        objects = flax.nnx.merge(self._graph, state, copy=True) if self._graph else {}
         new = {**dict(zip(self._places, arrays, strict=False)), **objects}
         items = [new.get(place, item) for place, item in enumerate(self._items)]
         return jax.tree.unflatten(self._structure, items), objects
@@ -151,7 +151,7 @@ def trace(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
 
 
 def _is_nnx(node: Any) -> bool:
-    return isinstance(node, (nnx.Pytree, nnx.Variable))
+    return isinstance(node, nnx_classes("Pytree", "Variable"))
 
 
 def _is_traced(path: KeyPath, item: Any) -> bool:
