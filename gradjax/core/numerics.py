@@ -55,6 +55,8 @@ def shown_threshold(threshold: Array) -> Array:
     return jnp.where(threshold >= NO_THRESHOLD, jnp.inf, threshold)
 
 
+# The jit lets leaves of one shape share one trace.
+@jax.jit
 def multiply(leaf: Any, *factors: Scalar) -> Array:
     """Multiplies in at least float32 and rounds once, to the leaf's own dtype."""
     product = widen(leaf)

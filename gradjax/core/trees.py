@@ -1,5 +1,6 @@
 """Which leaves of a tree are gradients, and what they are called."""
 
+import functools
 import itertools
 import operator
 import sys
@@ -188,4 +189,9 @@ def decode_names(text: Any) -> list[str]:
 
 
 def _is_box(node: Any) -> bool:
-    return issubclass(type(node), (nnx_classes("Variable"), meta.AxisMetadata))
+    return _is_box_class(type(node))
+
+
+@functools.lru_cache
+def _is_box_class(cls: type) -> bool:
+    return issubclass(cls, (nnx_classes("Variable"), meta.AxisMetadata))

@@ -4,8 +4,10 @@ Every function here takes and returns float32, and none casts to 16 bits and bac
 remove such a pair of casts, and the rounding with it.
 """
 
+import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -22,6 +24,7 @@ def nearest(x: Array, dtype: Any) -> Array:
     return jnp.where(jnp.isfinite(x), jnp.round(x / gap) * gap, x)
 
 
+@functools.partial(jax.jit, static_argnums=1)
 def at_random(x: Array, dtype: Any, noise: Array) -> Array:
     """One of the two neighbours in `dtype`, the nearer one the likelier, so that the mean is `x`.
 

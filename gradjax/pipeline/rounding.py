@@ -4,6 +4,7 @@ import abc
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -62,13 +63,14 @@ class Rounding(abc.ABC):
         steps = gradients(updates)
         exact = {path: before[path] + widen(steps[path]) for path in steps if path in weights}
         after, rounding = self.rounded(state, batch, exact)
-
-        def change(new: Array, old: Array) -> Array:
-            # An infinite parameter that stays as it is must not turn into NaN.
-            return jnp.where(new == old, 0.0, new - old)
-
-        changes = {path: change(new, widen(weights[path])) for path, new in after.items()}
+        changes = {path: _change(weights[path], new) for path, new in after.items()}
         return with_leaves(updates, changes), rounding, optimizer
+
+
+@jax.jit
+def _change(weight: Array, new: Array) -> Array:
+    # An infinite parameter that stays as it is must not turn into NaN.
+    return jnp.where(new == widen(weight), 0.0, new - widen(weight))
 
 
 def leaves_in_16_bits(params: Tree) -> Leaves:

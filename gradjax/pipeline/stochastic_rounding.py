@@ -18,6 +18,7 @@ from gradjax.core import checks
 from gradjax.core.numerics import widen
 from gradjax.core.registry import declare
 from gradjax.core.sharding import collectives
+from gradjax.core.sharding.types import Axes
 from gradjax.core.states import read, walk
 from gradjax.core.trees import (
     Leaves,
@@ -206,19 +207,16 @@ class StochasticRounding(Rounding):
     ) -> Callable[[Path, tuple[int, ...]], Array]:
         """This step's noise for some named arrays, each of which is split as its owner is."""
         axes = batch.layout.axes(batch.params)
-        indices = {name: index for index, name in enumerate(owners)}
         names = np.array([zlib.crc32(name_of(name).encode()) for name in owners], np.uint32)
         key = _hashed(_hashed(jnp.asarray(self.seed, jnp.uint32)) + self._count(state, batch))
         keys = _hashed(key ^ names)
-        # Without the barrier, XLA would work out the keys again in the loop over each leaf.
-        offsets, salts = lax.optimization_barrier((keys, _hashed(keys) | 1))
+        pairs = jnp.unstack(jnp.stack([keys, _hashed(keys) | 1], axis=1))
+        # Without the barrier, XLA would work out the keys again in the loop over each leaf, and
+        # compile that loop anew for each leaf of one shape.
+        by_name = dict(zip(owners, lax.optimization_barrier(pairs), strict=True))
 
         def noise(name: Path, shape: tuple[int, ...]) -> Array:
-            # The shards of one leaf must differ in their noise, and its replicas must not.
-            shard = collectives.index(axes[owners[name]]).astype(jnp.uint32)
-            salt = salts[indices[name]]
-            first = shard * np.uint32(math.prod(shape) % 2**32)
-            return _random_bits(offsets[indices[name]] + first * salt, salt, shape)
+            return _random_bits(by_name[name], shape, axes[owners[name]])
 
         return noise
 
@@ -303,14 +301,17 @@ def _hashed(x: Array) -> Array:
     return x ^ (x >> 16)
 
 
-@functools.partial(jax.jit, static_argnums=2, inline=True)
-def _random_bits(offset: Array, salt: Array, shape: tuple[int, ...]) -> Array:
-    """Random bits for each element, of which the upper ones are the best.
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _random_bits(key: Array, shape: tuple[int, ...], axes: Axes) -> Array:
+    """Random bits for each element of a shard over `axes`, of which the upper ones are the best.
 
     This costs three multiplications a value, and `jax.random.bits` several times the whole update.
     """
+    offset, salt = key
+    # The shards of one leaf must differ in their noise, and its replicas must not.
+    first = collectives.index(axes).astype(jnp.uint32) * np.uint32(math.prod(shape) % 2**32)
     index = jnp.zeros(shape, jnp.uint32)
     for axis, size in enumerate(shape):
         index = index * np.uint32(size) + lax.broadcasted_iota(jnp.uint32, shape, axis)
     # With the salt as its stride, the noise of one step is no shifted copy of another's.
-    return _mixed(index * salt + offset)
+    return _mixed(index * salt + (offset + first * salt))

@@ -1,7 +1,9 @@
 """AdaGC: clipping each leaf against its own history."""
 
+import functools
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -156,14 +158,21 @@ def clip_by_leaf_history(
             history_grad_norm=global_norm,
             clipped_leaves=jnp.sum(is_warm & (factor.value < 1), dtype=jnp.int32),
         )
-        slices = places(rows)
+        ends = [own.stop for own in places(rows).values()][:-1]
+        factors = dict(zip(rows, jnp.split(jnp.stack(factor), ends, axis=1), strict=False))
 
         def clip(path: Path, leaf: Array) -> Array:
-            return multiply(leaf, *(rows[path].here(part[slices[path]], leaf) for part in factor))
+            return _scaled(leaf, factors[path], rows[path])
 
         return map_gradients(clip, updates), state
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _scaled(leaf: Array, factors: Array, rows: Rows) -> Array:
+    """Multiplies each row by its factors. The jit lets leaves of one shape share one trace."""
+    return multiply(leaf, *(rows.here(factor, leaf) for factor in factors))
 
 
 def _places_in_state(
