@@ -14,6 +14,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 
 from benchmarks import (
+    activations,
     compiling,
     explaining,
     growth,
@@ -30,6 +31,7 @@ PARTS = {
     "operations": operations.report,
     "wrappers": wrappers.report,
     "rounding": rounding.report,
+    "activations": activations.report,
     "explain": explaining.report,
     "compile": compiling.report,
     "trace": host.report,

@@ -1,4 +1,4 @@
-"""Breaks one small transformer in eleven ways, and prints what gradjax says of each."""
+"""Breaks one small transformer in twelve ways, and prints what gradjax says of each."""
 
 import argparse
 import functools
@@ -95,11 +95,18 @@ def train_step(state: State, batch: Batch) -> tuple[State, dict[str, Array]]:
     return state, {"loss": loss, **gradjax.metrics(state)}
 
 
-def train(state: State, data: Batch) -> tuple[State, list[dict[str, Any]]]:
+activation_stats = gradjax.activation_stats(loss_fn, has_aux=True, backward=False)
+
+
+def train(state: State, data: Batch, probes: bool = False) -> tuple[State, list[dict[str, Any]]]:
+    """With `probes`, every tenth row of the history has the figures of the activations too."""
     history = []
     for step in range(len(data["tokens"])):
-        state, metrics = train_step(state, batch_at(data, step))
-        history.append(metrics)
+        batch = batch_at(data, step)
+        is_probed = probes and step % 10 == 0
+        figures = activation_stats(state.params, batch, state, state=state) if is_probed else {}
+        state, metrics = train_step(state, batch)
+        history.append(metrics | figures)
     return state, jax.device_get(history)
 
 
@@ -191,12 +198,24 @@ def infinite_rate() -> Failure:
     return Failure([gradjax.explain(state), str(report)], first, batch)
 
 
-def growing_logits() -> Failure:
-    def rate(count: Array) -> Array:
-        return 3e-3 + 0.3 * jnp.clip((count - 150) / 300, 0, 1) ** 2
+def rising_rate(count: Array) -> Array:
+    return 3e-3 + 0.3 * jnp.clip((count - 150) / 600, 0, 1) ** 2
 
-    data = batches(550)
-    state, history = train(start(tx=watched(optax.adam(rate, b2=0.95))), data)
+
+RISING = watched(optax.adam(rising_rate, b2=0.95))
+TOO_HIGH = watched(optax.adam(0.1, b2=0.95))
+
+
+def growing_logits() -> Failure:
+    data = batches(800)
+    state, history = train(start(tx=RISING), data, probes=True)
+    return Failure([gradjax.explain(state, history=history)], state, batch_at(data, -1))
+
+
+def plateau() -> Failure:
+    """The loss levels off far above what a lower rate would reach."""
+    data = batches(300)
+    state, history = train(start(tx=TOO_HIGH), data, probes=True)
     return Failure([gradjax.explain(state, history=history)], state, batch_at(data, -1))
 
 
@@ -237,8 +256,8 @@ FAILURES = {
     failure.__name__: failure
     for failure in [
         *(bad_example, forward_overflow, backward_nan, token_out_of_range, fully_masked_row),
-        *(infinite_rate, growing_logits, stalled_bf16_weights, layer_without_gradient),
-        *(poisoned_statistics, one_seed_of_eight),
+        *(infinite_rate, growing_logits, plateau, stalled_bf16_weights),
+        *(layer_without_gradient, poisoned_statistics, one_seed_of_eight),
     ]
 }
 

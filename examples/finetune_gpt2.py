@@ -30,6 +30,8 @@ from train_lm import positive
 
 DTYPES = {"fp16": jnp.float16, "bf16": jnp.bfloat16, "fp32": jnp.float32}
 FILES = ["config.json", "model.safetensors", "tokenizer.json"]
+# The calls from one look at the activations to the next.
+PROBE_EVERY = 10
 # How the weights are stored and trained: their dtype, and what wraps the optimizer for a seed.
 WEIGHTS = {
     "fp32": (jnp.float32, lambda tx, seed: tx),
@@ -201,6 +203,7 @@ def main(argv: list[str] | None = None) -> tuple[float, float, list[dict[str, fl
     grad_fn = gradjax.nnx.value_and_grad(
         gpt2.next_token_loss, wrt=trained(args), weight_fn=count_targets
     )
+    probe = gradjax.nnx.activation_stats(gpt2.next_token_loss, backward=False)
     graph, state = nnx.split(run)
     shardings = jax.tree.map(functools.partial(fsdp, mesh), state)
 
@@ -241,9 +244,11 @@ def main(argv: list[str] | None = None) -> tuple[float, float, list[dict[str, fl
         run = nnx.merge(graph, state)
         bar = trange(len(history), args.calls, initial=len(history), total=args.calls)
         for call in bar:
-            state, loss = train_step(state, sample(train, call + args.seed * 2**32))
+            batch = sample(train, call + args.seed * 2**32)
+            figures = {} if call % PROBE_EVERY else probe(run.model, batch, state=run.optimizer)
+            state, loss = train_step(state, batch)
             run = nnx.merge(graph, state)
-            metrics = {"loss": loss, **gradjax.metrics(run.optimizer)}
+            metrics = {"loss": loss, **gradjax.metrics(run.optimizer), **figures}
             history.append({key: float(value) for key, value in metrics.items()})
             for key, value in history[-1].items():
                 # A threshold is infinite until there is one, and TensorBoard cannot draw that.

@@ -21,12 +21,13 @@ from gradjax.pipeline.layers import track_layers
 from gradjax.pipeline.master_weights import master_weights
 from gradjax.pipeline.spikes import skip_spikes
 from gradjax.pipeline.stochastic_rounding import stochastic_rounding
-from gradjax.reporting.diagnosis import explain, raise_if_diverged
+from gradjax.reporting.diagnosis import explain, findings, raise_if_diverged
 from gradjax.reporting.metrics import metrics
 from gradjax.reporting.monitor import monitor
 from gradjax.reporting.numerics.check import check_numerics
 from gradjax.reporting.plots import plot_metrics
 from gradjax.reporting.table import gradient_table
+from gradjax.training.activations.stats import activation_stats
 from gradjax.training.adoption.adopt import adopt
 from gradjax.training.example_norms import example_norms
 from gradjax.training.gradients import value_and_grad
@@ -52,6 +53,7 @@ __all__ = [
     "Normalizer",
     "TrainState",
     "accumulate",
+    "activation_stats",
     "adam_preconditioner",
     "adaptive_batch",
     "adaptive_grad_clip",
@@ -68,6 +70,7 @@ __all__ = [
     "dynamic_loss_scale",
     "example_norms",
     "explain",
+    "findings",
     "global_norm",
     "gradient_table",
     "init_normalizer",

@@ -74,11 +74,12 @@ def place(tree, mesh, specs):
 @contextlib.contextmanager
 def gpu_path():
     """What is traced inside takes the arrangements for a GPU, on whatever device is here."""
+
     # A new value of any user context keeps jit from reusing the traces of the other path.
-    with (
-        _PATH("gpu"),
-        mock.patch("jax.lax.platform_dependent", lambda operand, *, cuda, **_: cuda(operand)),
-    ):
+    def on_gpu(*operands, default, **platforms):
+        return platforms.get("cuda", default)(*operands)
+
+    with _PATH("gpu"), mock.patch("jax.lax.platform_dependent", on_gpu):
         yield
 
 
@@ -110,7 +111,7 @@ def reads_of_a_clean_step(function, *args):
 
     def count(jaxpr):
         names = [equation.params.get("name") for equation in jaxpr.eqns]
-        if [variable.aval.dtype for variable in jaxpr.outvars] == [bool]:
+        if jaxpr.eqns and jaxpr.eqns[-1].primitive.name == "optimization_barrier":
             return 0  # This branch gives the flags of the leaves that overflowed.
         own = sum(map(names.count, ["sum_of_squares", "squares_by_row"]))
         return own + sum(map(count, core.subjaxprs(jaxpr)))

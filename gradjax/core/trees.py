@@ -189,7 +189,8 @@ def decode_names(text: Any) -> list[str]:
 
 
 def _is_box(node: Any) -> bool:
-    return _is_box_class(type(node))
+    cls: Any = type(node)
+    return _is_box_class(cls)
 
 
 @functools.lru_cache

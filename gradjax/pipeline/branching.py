@@ -31,8 +31,8 @@ def branch(condition: Any, taken: Callable[[], Tree], otherwise: Callable[[Shape
         return jax.tree.map(lambda x, shape: types.vary(x, types.varying(shape)), result, shapes)
 
     def chosen(new: Array, old: Array) -> Array:
-        on_device = jax.device_put((new, old), jax.memory.Space.Device)
-        return types.stored_like(jnp.where(condition, *on_device), new)
+        first, second = jax.device_put((new, old), jax.memory.Space.Device)
+        return types.stored_like(jnp.where(condition, first, second), new)
 
     # XLA for GPUs cannot compile a branch whose results lie in the host's memory.
     if any(kind.memory_space != jax.memory.Space.Device for kind in traced.trace().jaxpr.out_avals):

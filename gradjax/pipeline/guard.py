@@ -244,7 +244,7 @@ def _worst_loss(call: Call) -> Array | None:
     if not is_inexact(loss):
         return None
     size = jnp.sum(jnp.abs(loss), dtype=jnp.float32)
-    return collectives.worst(float32(jnp.where(jnp.isnan(size), _NAN, jnp.isinf(size))), call.axes)
+    return collectives.worst(jnp.where(jnp.isnan(size), _NAN, float32(jnp.isinf(size))), call.axes)
 
 
 def _is_blameless(loss_scale: LossScale, before: GuardState, loss: Array | None) -> Array:
@@ -298,7 +298,7 @@ def _overflowed_leaves(call: Call, is_finite: Array, count: int) -> Array:
         )
     # The last flag is for the leaves that are no gradients.
     others = [*(~all_finite(leaf) for leaf in call.fp8_state.values()), False]
-    flags = jnp.concatenate([of_gradients, float32(others)])
+    flags = jnp.concatenate([of_gradients, types.on_mesh(float32(others))])
     places = {path: place for place, path in enumerate([*call.measured.leaves, *call.fp8_state])}
     paths = [*dict(named_leaves(call.grads)), *call.fp8_state, ()][:count]
     return (

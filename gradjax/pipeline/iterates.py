@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from gradjax.core import checks
-from gradjax.core.jaxprs import NO_MARKS, Marks, follow, joined, name_of
+from gradjax.core.jaxprs import NO_MARKS, Marks, Scope, follow, is_in_a_loop, joined, name_of
 from gradjax.core.trees import Tree, gradients, with_leaves
 
 _SUMS = {"add", "sub"}
@@ -37,11 +37,11 @@ def unless_it_tracks_iterates(update: Callable[..., Any], grads: Tree, params: T
     return jitted(*arrays) if any(map(checks.is_traced, arrays[0])) else update(grads, params)
 
 
-def _refuse_their_sum(equation: Any, operands: list[Marks], scope: tuple[str, ...]) -> Marks:
+def _refuse_their_sum(equation: Any, operands: list[Marks], scope: Scope) -> Marks:
     """Follows what depends on a gradient, and what is a weight that no factor has changed."""
     name, marks = name_of(equation), joined(operands)
     # In a loop the marks of several values run together, so a sum there proves nothing.
-    if name in _SUMS and marks == {"gradient", "weight"} and not {"scan", "while"} & set(scope):
+    if name in _SUMS and marks == {"gradient", "weight"} and not is_in_a_loop(scope):
         raise ValueError(
             "The optimizer adds its step to the parameters itself, as one does that tracks its "
             "own iterates or an average of the weights. adaptive_batch would then multiply its "

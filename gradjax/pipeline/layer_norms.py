@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 import optax
 from flax import struct
 from jax import Array
@@ -11,7 +10,7 @@ from jax import Array
 from gradjax.core import checks
 from gradjax.core.numerics import NO_THRESHOLD, all_finite, divide, float32
 from gradjax.core.registry import declare
-from gradjax.core.sharding.types import on_host
+from gradjax.core.sharding.types import on_host, scalars_of
 from gradjax.core.trees import Path, Tree, decode_names, encode_names
 from gradjax.pipeline.call import Call, Steps
 
@@ -181,11 +180,7 @@ def _metrics(state: LayerState) -> dict[str, Any]:
     names = layers.group_names
     found: dict[str, Any] = {}
     for key, vector in vectors.items():
-        if checks.is_traced(vector):
-            scalars: Any = jnp.unstack(vector, axis=-1)
-        else:
-            scalars = np.moveaxis(on_host(vector), -1, 0).copy()
-        found.update(zip([f"{key}/{name}" for name in names], scalars, strict=True))
+        found.update(zip([f"{key}/{name}" for name in names], scalars_of(vector), strict=True))
     return found
 
 

@@ -12,9 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array, lax
-from jax.extend import core
 
-from gradjax.core import checks
+from gradjax.core import checks, jaxprs
 from gradjax.core.numerics import widen
 from gradjax.core.registry import declare
 from gradjax.core.sharding import collectives
@@ -269,25 +268,15 @@ def _with_stored_results(
     If they followed from the exact ones, XLA would keep a float32 copy of every moment.
     """
     closed, shapes = jax.make_jaxpr(function, return_shape=True)()
-    jaxpr = closed.jaxpr
     state_paths = [path for path, _ in named_leaves(shapes[1], is_leaf=None)]
-    first = len(jaxpr.outvars) - len(state_paths)
-    outputs = zip(jaxpr.outvars[first:], state_paths, strict=True)
-    paths = {variable: path for variable, path in outputs if isinstance(variable, core.Var)}
-    values: dict[Any, Any] = dict(zip(jaxpr.constvars, closed.consts, strict=True))
+    outputs = zip(reversed(closed.jaxpr.outvars), reversed(state_paths), strict=False)
+    paths = {id(variable): path for variable, path in outputs}
 
-    def read(variable: Any) -> Any:
-        return variable.val if isinstance(variable, core.Literal) else values[variable]
+    def run(equation: Any, operands: list[Any]) -> list[Any]:
+        results = zip(map(id, equation.outvars), jaxprs.apply(equation, operands), strict=True)
+        return [stored(paths[own], value) if own in paths else value for own, value in results]
 
-    for equation in jaxpr.eqns:
-        primitive = equation.primitive
-        with equation.ctx.manager:
-            keywords = primitive.get_bind_params(equation.params)
-            result = primitive.bind(*map(read, equation.invars), **keywords)
-        results = result if primitive.multiple_results else [result]
-        for variable, value in zip(equation.outvars, results, strict=True):
-            values[variable] = stored(paths[variable], value) if variable in paths else value
-    return jax.tree.unflatten(jax.tree.structure(shapes), list(map(read, jaxpr.outvars)))
+    return jax.tree.unflatten(jax.tree.structure(shapes), jaxprs.evaluate(closed, [], run))
 
 
 def _mixed(x: Array) -> Array:

@@ -28,6 +28,7 @@ from gradjax.core.trees import (
     some_of,
 )
 from gradjax.pipeline.pipeline import Stages, pipelines_in
+from gradjax.reporting.finding import Finding
 
 _FP8_NAME = re.compile(r"(input|kernel|output_grad)_(scale|amax_history)$")
 # Until then, a weight that starts at zero can keep the gradient from the layers before it.
@@ -118,8 +119,8 @@ class Contents:
     members: tuple[int, ...]
     member: tuple[int, ...]
 
-    def not_finite(self) -> list[str]:
-        """A paragraph for each role that has such arrays. The first is the cause of the others."""
+    def not_finite(self) -> list[Finding]:
+        """A finding for each role that has such arrays. The first is the cause of the others."""
         parameters = self._nonfinite(Role.PARAMETER, Content.MINUS_INFINITY)
         moments = self._nonfinite(Role.MOMENT, Content.MINUS_INFINITY)
         # A model may keep a mask of minus infinity.
@@ -136,31 +137,25 @@ class Contents:
             "Skipping steps cannot repair them. Go back to an earlier state, on which "
             "gradjax.check_numerics(train_step)(state, batch) finds the line."
         )
-        texts = []
-        if parameters:
-            texts.append(f"The parameters are not finite: {parameters}.\n{cause} {cure}")
-        if moments:
-            text = f"The optimizer's moments are not finite: {moments}."
-            texts.append(text if parameters else f"{text}\n{cause} {cure}")
-        if statistics:
-            texts.append(
-                f"Batch statistics, or other arrays that are not trained, are not finite: "
-                f"{statistics}.\nThe model will be wrong in evaluation. The guard cannot hold back "
-                "what a trainer writes itself. Reset them, and let them pass through "
-                "gradjax.value_and_grad(carry=) or gradjax.nnx.value_and_grad, which keep them "
-                "finite."
-            )
-        return texts
-
-    def has_nonfinite_weights(self) -> bool:
-        """Whether parameters or moments are not finite."""
-        return any(
-            self._nonfinite(role, Content.MINUS_INFINITY) for role in (Role.PARAMETER, Role.MOMENT)
+        of_moments = f"The optimizer's moments are not finite: {some_of(moments)}."
+        of_statistics = (
+            "Batch statistics, or other arrays that are not trained, are not finite: "
+            f"{some_of(statistics)}.\nThe model will be wrong in evaluation. The guard cannot hold "
+            "back what a trainer writes itself. Reset them, and let them pass through "
+            "gradjax.value_and_grad(carry=) or gradjax.nnx.value_and_grad, which keep them finite."
         )
+        of_parameters = f"The parameters are not finite: {some_of(parameters)}.\n{cause} {cure}"
+        of_moments += "" if parameters else f"\n{cause} {cure}"
+        found = [
+            Finding("nonfinite_parameters", None, parameters, of_parameters),
+            Finding("nonfinite_moments", None, moments, of_moments),
+            Finding("nonfinite_statistics", None, statistics, of_statistics),
+        ]
+        return [finding for finding in found if finding.where]
 
-    def standing_still(self) -> list[str]:
-        """Paragraphs on the weights that do not move, although nothing is dropped."""
-        texts = []
+    def standing_still(self) -> list[Finding]:
+        """Findings on the weights that do not move, although nothing is dropped."""
+        found = []
         parameters = {own.path: own.array for own in self.held if own.role is Role.PARAMETER}
         rounded = [path for path, array in parameters.items() if has_16_bits(array)]
         if any(node.is_a(optax.PartitionState) for node in walk(self.nodes)):
@@ -168,27 +163,29 @@ class Contents:
             trained = {path for _, path, _ in moments_in(self.nodes)}
             rounded = [path for path in rounded if not trained.isdisjoint(endings(path))]
         if rounded and self._pipelines and not any(x.guard or x.rounding for x in self._pipelines):
-            names = some_of(name_of(path[len(self.home) :]) for path in rounded)
-            texts.append(
+            names = tuple(name_of(path[len(self.home) :]) for path in rounded)
+            text = (
                 f"These {parameters[rounded[0]].dtype} parameters round their updates away: "
-                f"{names}.\nAdd gradjax.skip_nonfinite, which rounds them stochastically, or keep "
-                "the parameters in float32."
+                f"{some_of(names)}.\nAdd gradjax.skip_nonfinite, which rounds them stochastically, "
+                "or keep the parameters in float32."
             )
+            found.append(Finding("rounded_updates", None, names, text))
         if groups := self._without_gradient():
-            texts.append(
+            text = (
                 f"These groups have never had a gradient: {some_of(groups)}.\nLook for a "
                 "stop_gradient, an output that the loss does not use, or units that are dead. If "
                 "they are meant to be frozen, leave them out of the parameters."
             )
-        return texts
+            found.append(Finding("no_gradient", None, tuple(groups), text))
+        return found
 
     @functools.cached_property
     def _pipelines(self) -> list[Stages]:
         return list(pipelines_in(self.nodes))
 
-    def _nonfinite(self, role: Role, least: Content) -> str:
+    def _nonfinite(self, role: Role, least: Content) -> tuple[str, ...]:
         held = [own for own in self.held if own.role is role and self._content(own) >= least]
-        return some_of(name_of(own.path[len(self.home) :]) for own in held)
+        return tuple(name_of(own.path[len(self.home) :]) for own in held)
 
     def _content(self, held: Held) -> int:
         return held.content(self.members, self.member)

@@ -18,12 +18,15 @@ from gradjax.pipeline.guard import LOSS_FINITE, GuardState
 from gradjax.pipeline.pipeline import Stages, pipelines_in
 from gradjax.reporting import trends
 from gradjax.reporting.contents import Contents, Held, Role, held_in
+from gradjax.reporting.finding import Finding
 from gradjax.reporting.history import History
-from gradjax.reporting.incidents import incidents_of
+from gradjax.reporting.incidents import ROUTINE, incidents_of
 
 _USE_METRICS = "Call it outside jit, or return metrics(state)['diverged']."
 _ALL_APPLIED = "No step has been dropped."
 _MOST_MEMBERS = 3
+_OF_WEIGHTS = ("nonfinite_parameters", "nonfinite_moments")
+_FATAL = ("diverged", *_OF_WEIGHTS, "nonfinite_statistics")
 _INSIDE_MULTI_STEPS = (
     "The guard stands inside optax.MultiSteps, whose batch stays NaN for good after one overflow. "
     "Put the guard around it, or use gradjax.accumulate in its place."
@@ -31,10 +34,56 @@ _INSIDE_MULTI_STEPS = (
 
 
 class _Verdict(NamedTuple):
-    """A text, and how much it matters: 0 for a healthy run, 1 for trouble, 2 for a dead run."""
+    """The findings, and their text together with the lines that any run may get."""
 
-    gravity: int
+    findings: tuple[Finding, ...]
     text: str
+
+    @property
+    def gravity(self) -> int:
+        """0 for a healthy run, 1 for trouble, and 2 for a dead run."""
+        return max((1 + (finding.kind in _FATAL) for finding in self.findings), default=0)
+
+    def headed(self, heading: str) -> "_Verdict":
+        """The verdict with a line before its text, and before that of each finding."""
+        found = (own._replace(text=f"{heading}\n{own.text}") for own in self.findings)
+        return _Verdict(tuple(found), f"{heading}\n{self.text}")
+
+
+def findings(state: Tree, *, history: Any = None) -> list[Finding]:
+    """What is wrong with a run, for a program to act on. `explain` is the text of these findings.
+
+    The gravest comes first, and a cause before its symptoms. A healthy run has none. Each has a
+    `kind`, the `step` at which the trouble began or `None`, a tuple `where` of layers or leaves,
+    and a `text`.
+
+    | `kind` | Meaning |
+    |---|---|
+    | `diverged` | The guard has marked the run. |
+    | `nonfinite_parameters`, `nonfinite_moments`, `nonfinite_statistics` | The state holds NaN. |
+    | `attention_logits` | They have passed 100, and have at least quadrupled. |
+    | `activations` | A layer's results keep growing by orders of magnitude. |
+    | `headroom` | An fp16 layer is within a factor of 4 of overflowing. |
+    | `rising_loss`, `nonfinite_loss` | A loss has stayed well above its best, or is NaN. |
+    | `frequent_spikes` | At least 3% of the latest batches were spikes. |
+    | `loss_scale` | It keeps falling, is below 1, or seems not to be applied. |
+    | `no_gradient`, `no_updates`, `rounded_updates` | Some weights stand still. |
+    | `overflow`, `spike` | A step was dropped. `step` is that of the last one. |
+    | `spikes_unseen` | `flush=` keeps `skip_spikes` from ever starting. |
+
+    Args:
+        state: As for `explain`.
+        history: As for `explain`. The three kinds after those of NaN need the figures of
+            `activation_stats` in it.
+
+    Examples:
+        >>> tx = gradjax.skip_nonfinite(optax.sgd(0.1))
+        >>> _, state = tx.update({"w": jnp.nan}, tx.init({"w": 0.0}))
+        >>> gradjax.findings(state)[0][:3]
+        ('overflow', 1, ('w',))
+    """
+    checks.on_host("findings", state, _USE_METRICS)
+    return list(_of_state(state, history).findings)
 
 
 def explain(state: Tree, *, history: Any = None) -> str:
@@ -51,7 +100,8 @@ def explain(state: Tree, *, history: Any = None) -> str:
         state: A `TrainState`, an optax state, an `nnx.Optimizer` or any tree that holds one, live
             or restored. Pass the model with it, as in `(model, optimizer)`, to have it looked at.
         history: What `plot_metrics` takes. With it, slow trouble is found too: a `"loss"` that has
-            stayed well above its best, frequent spikes, and a loss scale that keeps falling.
+            stayed well above its best, frequent spikes, a loss scale that keeps falling, and the
+            growth that the figures of `activation_stats` show.
 
     Examples:
         >>> tx = gradjax.skip_nonfinite(optax.sgd(0.1))
@@ -59,11 +109,15 @@ def explain(state: Tree, *, history: Any = None) -> str:
         No step has been dropped.
     """
     checks.on_host("explain", state, _USE_METRICS)
+    return _of_state(state, history).text
+
+
+def _of_state(state: Tree, history: Any) -> _Verdict:
     nodes = read(state)
     runs = list(outermost(nodes, _is_run))
     held = held_in(state, nodes)
     if len(runs) == 1:
-        return _of_run(runs[0], (), held, history, has_model=_has_model(held)).text
+        return _of_run(runs[0], (), held, history, has_model=_has_model(held))
 
     # A history, and a model that lies in no run's home, could belong to any of the runs.
     homes = [_home_of(run, runs) for run in runs]
@@ -71,10 +125,10 @@ def explain(state: Tree, *, history: Any = None) -> str:
     general = Contents(apart, [], (), (), ()).not_finite()
     if history is not None:
         series = History.of(history)
-        general += trends.slow_trouble(series) + trends.lost_losses(series)
+        general += trends.slow_trouble(series, Stages()) + trends.lost_losses(series)
     if not runs and not general:
         if history is not None:
-            return "The history shows no slow trouble."
+            return _Verdict((), "The history shows no slow trouble.")
         raise ValueError(
             "state holds nothing that drops steps, so there is nothing to explain. Use "
             "gradjax.TrainState, gradjax.skip_nonfinite or gradjax.skip_spikes."
@@ -89,11 +143,17 @@ def explain(state: Tree, *, history: Any = None) -> str:
         (name for name in verdicts if verdicts[name].gravity),
         key=lambda name: -verdicts[name].gravity,
     )
+    texts = [finding.text for finding in general]
     if not troubled:
         routine = [f"In {name}: {x.text}" for name, x in verdicts.items() if x.text != _ALL_APPLIED]
-        return "\n".join(general + routine) or _ALL_APPLIED
-    sections = [f"In {name}:\n{verdict.text}" for name, verdict in verdicts.items()]
-    return "\n\n".join([f"The trouble is in {' and '.join(troubled)}.", *general, *sections])
+        return _Verdict(tuple(general), "\n".join(texts + routine) or _ALL_APPLIED)
+    sections = {name: verdict.headed(f"In {name}:") for name, verdict in verdicts.items()}
+    found = general + [finding for name in troubled for finding in sections[name].findings]
+    texts = [f"The trouble is in {' and '.join(troubled)}.", *texts]
+    texts += [section.text for section in sections.values()]
+    return _Verdict(
+        tuple(sorted(found, key=lambda own: own.kind not in _FATAL)), "\n\n".join(texts)
+    )
 
 
 def raise_if_diverged(state: Tree) -> None:
@@ -170,18 +230,19 @@ def _of_run(run: Node, home: Path, held: list[Held], history: Any, has_model: bo
         own_series = series and dataclasses.replace(series, member=member)
         verdict = _of_member(seen, contents, own_series, has_model)
         if verdict.gravity and is_misplaced:
-            verdict = verdict._replace(text=f"{_INSIDE_MULTI_STEPS}\n{verdict.text}")
+            verdict = verdict.headed(_INSIDE_MULTI_STEPS)
         alike[verdict].append(member)
     troubled = sorted((own for own in alike if own.gravity), key=lambda own: -own.gravity)
     if len(alike) == 1 or not troubled:
         return max(alike, key=lambda own: own.text != _ALL_APPLIED)
 
-    texts = [f"In {_named(alike[own])}:\n{own.text}" for own in troubled[:_MOST_MEMBERS]]
+    sections = [own.headed(f"In {_named(alike[own])}:") for own in troubled]
+    texts = [section.text for section in sections[:_MOST_MEMBERS]]
     if rest := [member for own in troubled[_MOST_MEMBERS:] for member in alike[own]]:
         texts.append(f"There is trouble in {_named(sorted(rest))} too.")
     if healthy := sum(len(alike[own]) for own in alike if not own.gravity):
         texts.append(f"Nothing is wrong with the other {healthy} of {np.prod(members)}.")
-    return _Verdict(troubled[0].gravity, "\n\n".join(texts))
+    return _Verdict(sum((section.findings for section in sections), ()), "\n\n".join(texts))
 
 
 def _part_of(member: tuple[int, ...], leaf: Any) -> np.ndarray:
@@ -195,22 +256,26 @@ def _named(members: list[tuple[int, ...]]) -> str:
 
 def _of_member(run: Node, contents: Contents, history: History | None, has_model: bool) -> _Verdict:
     pipelines = list(pipelines_in([run]))
-    guarded = next((state for state in pipelines if state.guard), None)
-    guard = guarded.guard if guarded else None
+    stages = next((state for state in pipelines if state.guard), next(iter(pipelines), Stages()))
     loss_scale = next((node.state for node in walk([run]) if node.is_a(LossScale)), None)
+    stages = stages._replace(loss_scale=loss_scale)
+    guard = stages.guard
     if history is not None and guard is not None:
         history = dataclasses.replace(history, calls=int(guard.attempted_steps))
     has_diverged = any(_marks(node) for node in walk([run]) if _can_mark(node))
     nonfinite = contents.not_finite()
-    slow = [] if history is None else trends.slow_trouble(history)
-    incidents = [incident for state in pipelines for incident in incidents_of(state)]
-    incidents.sort(key=lambda incident: -incident.step)
+    has_bad_weights = any(finding.kind in _OF_WEIGHTS for finding in nonfinite)
+    slow = [] if history is None else trends.slow_trouble(history, stages)
+    incidents = [incident for state in pipelines for incident in incidents_of(state, history)]
+    incidents.sort(key=lambda incident: -(incident.step or 0))
+    if slow or has_bad_weights:
+        # Where a deeper cause is known, the advice on a single step would point away from it.
+        incidents = [own._replace(text=own.text.splitlines()[0]) for own in incidents]
 
-    lines = [f"Training diverged: {_cause(guarded, loss_scale)}."] if has_diverged else []
-    lines += nonfinite + slow + ([] if history is None else trends.lost_losses(history))
-    # Where a deeper cause is known, the advice on a single step would point away from it.
-    is_symptom = slow or contents.has_nonfinite_weights()
-    lines += [own.text.splitlines()[0] if is_symptom else own.text for own in incidents]
+    found = [_divergence(stages)] if has_diverged else []
+    found += nonfinite + slow + ([] if history is None else trends.lost_losses(history))
+    found += incidents + contents.standing_still() + _on_the_scale(guard, loss_scale)
+    lines = [finding.text for finding in found] or [_ALL_APPLIED]
     has_bad_forward_pass = (
         guard and guard.skipped_steps and guard.last_overflow.overflow_loss != LOSS_FINITE
     )
@@ -219,45 +284,44 @@ def _of_member(run: Node, contents: Contents, history: History | None, has_model
             "If your trainer writes batch statistics itself, that step may have spoiled them. To "
             "have them looked at, pass the model too: gradjax.explain((model, optimizer))."
         )
-    lines += contents.standing_still() + _on_the_scale(guard, loss_scale)
-    is_healthy = lines == [own.text for own in incidents if own.is_routine]
-    if has_diverged and not contents.has_nonfinite_weights():
+    if has_diverged and not has_bad_weights:
         lines.append("Once the cause is removed, gradjax.reset_guard(state) clears the mark.")
-    lines = lines or [_ALL_APPLIED]
     if history is not None and not trends.loss_keys(history):
         lines.append("The history has no key 'loss', so a slow rise of the loss would go unseen.")
-    return _Verdict(2 if has_diverged or nonfinite else int(not is_healthy), "\n".join(lines))
+    return _Verdict(tuple(own for own in found if own.kind != ROUTINE), "\n".join(lines))
 
 
-def _on_the_scale(guard: GuardState | None, loss_scale: LossScale | None) -> list[str]:
+def _on_the_scale(guard: GuardState | None, loss_scale: LossScale | None) -> list[Finding]:
     if loss_scale is None:
         return []
+    is_at_maximum = loss_scale.scale >= (loss_scale.max_loss_scale or np.inf)
     if loss_scale.scale < 1:
-        return [
+        text = (
             f"The loss scale is {loss_scale.scale:g}. Below 1 it makes small gradients vanish "
             "in fp16. Remove the cause of the overflows, and raise it again with "
             "gradjax.reset_guard(state, scale=2.0**15)."
-        ]
-    if (
-        guard
-        and not guard.skipped_steps
-        and loss_scale.scale >= (loss_scale.max_loss_scale or np.inf)
-    ):
-        return [
+        )
+    elif guard and not guard.skipped_steps and is_at_maximum:
+        text = (
             "The loss scale has reached its maximum without one overflow. Either nothing computes "
             "in fp16, or the scale is never applied: a trainer that takes its own gradients must "
             "use gradjax.value_and_grad, or scale_loss and unscale."
-        ]
-    return []
+        )
+    else:
+        return []
+    return [Finding("loss_scale", None, (), text)]
 
 
-def _cause(state: Stages | None, loss_scale: LossScale | None) -> str:
-    if loss_scale is not None and loss_scale.hit_minimum:
-        minimum = loss_scale.min_loss_scale
-        return "the loss scale fell to its minimum" + (f" of {minimum:g}" if minimum else "")
-    if state and state.guard.consecutive_skips > 0 and (state.dropped or not state.applied):
-        return (
+def _divergence(state: Stages) -> Finding:
+    cause = "it was marked so at an earlier step, and the mark stays"
+    start = None
+    if state.guard and state.guard.consecutive_skips > 0 and (state.dropped or not state.applied):
+        start = int(state.guard.attempted_steps - state.guard.consecutive_skips + 1)
+        cause = (
             f"{state.guard.consecutive_skips} steps in a row were dropped, or more with only a few "
             "good ones between them (max_consecutive_skips)"
         )
-    return "it was marked so at an earlier step, and the mark stays"
+    if state.loss_scale is not None and state.loss_scale.hit_minimum:
+        minimum = state.loss_scale.min_loss_scale
+        cause = "the loss scale fell to its minimum" + (f" of {minimum:g}" if minimum else "")
+    return Finding("diverged", start, (), f"Training diverged: {cause}.")

@@ -12,7 +12,8 @@ import numpy as np
 
 # The key of a group's metric: the name of a state if there are several, the metric and the group.
 _OF_A_GROUP = re.compile(
-    r"(.*?/)??(grad_norm|param_norm|update_norm|update_ratio|noise_scale)/(.+)"
+    r"(.*?/)??(grad_norm|param_norm|update_norm|update_ratio|noise_scale|attention_logit|headroom"
+    r"|activation_max|activation_rms|activation_grad_max|activation_grad_rms)/(.+)"
 )
 _FORMS = "history must be a list with one dict for each step, or a dict of series of one length."
 
@@ -66,11 +67,11 @@ class History:
         return values.reshape(len(values), -1).mean(1) if values.ndim > 1 else values
 
     def has_value(self, key: str) -> np.ndarray:
-        """Which rows hold the key. In a series, a gap cannot be told from a NaN."""
+        """Which rows hold the key. In an array, a gap cannot be told from a NaN."""
         column = self.columns[key]
-        if not isinstance(column, _InRows):
+        if hasattr(column, "shape"):
             return np.ones(len(self.rows), bool)
-        return np.array([column.rows[row].get(column.name) is not None for row in self.rows], bool)
+        return np.array([value is not None for value in _values(column, self.rows)], bool)
 
     def between(self, start: int, stop: int | None, stride: int = 1) -> Self:
         """The history of some of these rows."""
@@ -88,12 +89,21 @@ class History:
         known = np.isfinite(self["step"]) if "step" in self else np.zeros(0, bool)
         return np.interp(numbers, numbers[known], self["step"][known]) if known.any() else numbers
 
+    @functools.cached_property
+    def is_current(self) -> np.ndarray:
+        """False for the rows that a return to an earlier step has left behind."""
+        return self.steps <= np.minimum.accumulate(self.steps[::-1])[::-1]
+
+    def step_at(self, row: int) -> int | None:
+        """The step of a row, if the history tells it."""
+        return round(self.steps[row]) if self.tells_steps else None
+
     @property
     def tells_steps(self) -> bool:
         """Whether it has the key `step`, or else a row for each call, as far as is known."""
         return "step" in self or len(self.rows) >= (self.calls or 0)
 
-    def when(self, row: int) -> str:
+    def when(self, row: Any) -> str:
         """The time of a row, in words."""
         number = f"{self.steps[row]:.0f}"
         return f"step {number}" if self.tells_steps else f"row {number} of the history"
@@ -192,14 +202,17 @@ def _steps_first(key: str, values: Any, members: tuple[int, ...], length: int | 
     )
 
 
-def _as_floats(column: Any, rows: range) -> np.ndarray:
+def _values(column: Any, rows: range) -> list[Any]:
     chosen = slice(rows.start, rows.stop, rows.step)
     if isinstance(column, _InRows):
-        values = [row.get(column.name) for row in column.rows[chosen]]
-    elif hasattr(column, "shape"):
-        return np.asarray(column)[chosen].astype(float)
-    else:
-        values = column[chosen]
+        return [row.get(column.name) for row in column.rows[chosen]]
+    return column[chosen]
+
+
+def _as_floats(column: Any, rows: range) -> np.ndarray:
+    if hasattr(column, "shape"):
+        return np.asarray(column)[rows.start : rows.stop : rows.step].astype(float)
+    values = _values(column, rows)
     places = [place for place, value in enumerate(values) if value is not None]
     known: list[Any] = [values[place] for place in places]
     if known and isinstance(known[0], jax.Array):

@@ -1,17 +1,18 @@
 """What the stages of a pipeline tell `explain` of the steps that they have dropped."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from gradjax.core.loss_scale import LossScale
 from gradjax.core.numerics import NO_THRESHOLD
-from gradjax.core.trees import decode_names
+from gradjax.core.trees import decode_names, some_of
 from gradjax.pipeline.call import Steps
 from gradjax.pipeline.guard import LOSS_FINITE, LOSS_INFINITE_ANYWAY, LOSS_NOT_FINITE, GuardState
 from gradjax.pipeline.layer_norms import SpikeRecord
 from gradjax.pipeline.pipeline import Stages
+from gradjax.reporting.finding import Finding
+from gradjax.reporting.history import History
 
+_NOT_FINITE = "Gradients were not finite, or too large to square,"
 _MOST_LEAVES = 20
 # A loss scale needs up to this many overflows to come down at first, and this share of the steps
 # after that.
@@ -21,33 +22,21 @@ _MOST_GROUPS = 3
 # From this many spikes on, and this share of the batches, the last one is a symptom.
 _FEWEST_FREQUENT = 5
 _FREQUENT_SHARE = 0.01
+# The kind of an incident that is a part of every healthy run, and so is no finding.
+ROUTINE = "routine"
 
 
-class Incident(NamedTuple):
-    """What a state has to tell `explain`.
-
-    Attributes:
-        step: The step that it is about, or 0 if that is unknown.
-        text: A paragraph, whose first line says what happened. The others give advice.
-        is_routine: Whether it is a part of every healthy run.
-    """
-
-    step: int
-    text: str
-    is_routine: bool = False
-
-
-def incidents_of(state: Stages) -> list[Incident]:
+def incidents_of(state: Stages, history: History | None) -> list[Finding]:
     """The incidents of a pipeline whose small arrays are on the host."""
     found = [
         state.guard and _last_overflow(state.guard, state.loss_scale),
         state.accumulator and _calls_left_out(state),
-        state.spikes and (_last_spike(state) or _not_watching(state)),
+        state.spikes and (_last_spike(state, history) or _not_watching(state)),
     ]
     return list(filter(None, found))
 
 
-def _last_overflow(guard: GuardState, loss_scale: LossScale | None) -> Incident | None:
+def _last_overflow(guard: GuardState, loss_scale: LossScale | None) -> Finding | None:
     if not guard.skipped_steps:
         return None
     last = guard.last_overflow
@@ -58,16 +47,17 @@ def _last_overflow(guard: GuardState, loss_scale: LossScale | None) -> Incident 
     )
     if _is_routine(guard, loss_scale):
         text = f"{summary} That is how a dynamic loss scale finds its limit."
-        return Incident(int(last.overflow_step), text, is_routine=True)
+        return Finding(ROUTINE, int(last.overflow_step), (), text)
     step = "that step again" if guard.overflowed else "that step's batch on a state from about then"
+    leaves, on_leaves = _overflowed_leaves(guard)
     lines = [
         summary,
-        _overflowed_leaves(guard),
+        on_leaves,
         _overflow_advice(guard, loss_scale),
         f"To find the line and the layer, run {step}: "
         "print(gradjax.check_numerics(train_step)(state, batch))",
     ]
-    return Incident(int(last.overflow_step), "\n".join(lines))
+    return Finding("overflow", int(last.overflow_step), leaves, "\n".join(lines))
 
 
 def _is_routine(guard: GuardState, loss_scale: LossScale | None) -> bool:
@@ -80,29 +70,27 @@ def _is_routine(guard: GuardState, loss_scale: LossScale | None) -> bool:
     return bool(are_few and last.overflow_loss == LOSS_FINITE and was_too_high)
 
 
-def _overflowed_leaves(guard: GuardState) -> str:
+def _overflowed_leaves(guard: GuardState) -> tuple[tuple[str, ...], str]:
+    """The leaves of the last overflow, and the lines on them."""
     names = decode_names(guard.leaf_names)
     # A saved name leaves out a last attribute `value`, and is then that of another leaf's module.
     modules = {name[:end] for name in names for end in range(len(name)) if name[end] == "/"}
     names = [f"{name}/value" if name in modules else name for name in names]
-    flagged = [names[index] for index in np.flatnonzero(guard.last_overflow.overflow_leaves)]
-    if not flagged and guard.last_overflow.overflow_loss == LOSS_NOT_FINITE:
-        return "Every leaf was finite."
+    flagged = tuple(names[i] for i in np.flatnonzero(guard.last_overflow.overflow_leaves))
     if not flagged:
-        return (
+        return (), (
             "Every leaf was finite, but together their squares overflowed float32, "
             "or the new state of an fp8 layer was not finite."
         )
     if len(flagged) == len(names) > _MOST_LEAVES:
-        return f"Gradients were not finite, or too large to square, in all {len(names)} leaves."
+        return flagged, f"{_NOT_FINITE} in all {len(names)} leaves."
     listed = "".join(f"\n  {name}" for name in flagged[:_MOST_LEAVES])
     rest = ""
     if len(flagged) > _MOST_LEAVES:
         # A fault spreads towards the input, so the border of the damage is what locates it.
         others = dict.fromkeys(name.rpartition("/")[0] or name for name in flagged[_MOST_LEAVES:])
         rest = f"\n  and {len(flagged) - _MOST_LEAVES} more, in {', '.join(others)}"
-    count = f"{len(flagged)} of {len(names)}"
-    return f"Gradients were not finite, or too large to square, in {count} leaves:{listed}{rest}"
+    return flagged, f"{_NOT_FINITE} in {len(flagged)} of {len(names)} leaves:{listed}{rest}"
 
 
 def _overflow_advice(guard: GuardState, loss_scale: LossScale | None) -> str:
@@ -161,29 +149,31 @@ def _was_kept(guard: GuardState, loss_scale: LossScale) -> bool:
     return bool(loss_scale.scale == last.overflow_scale and could_shrink and not could_regrow)
 
 
-def _calls_left_out(state: Stages) -> Incident | None:
+def _calls_left_out(state: Stages) -> Finding | None:
     count = int(state.accumulator.batch_counts.dropped_calls)
     text = (
         f"accumulate has left out {count} of the calls, because their loss or gradients were not "
         "finite. Look at the data and the forward pass."
     )
-    return Incident(0, text) if count else None
+    return Finding("overflow", None, (), text) if count else None
 
 
-def _not_watching(state: Stages) -> Incident | None:
+def _not_watching(state: Stages) -> Finding | None:
     """Reports that spike detection never started, because every batch was flushed early."""
     spikes = state.spikes
     if spikes.norm_window.window_length or spikes.spike_skipped or not spikes.spike_grad_norm:
         return None
-    return Incident(
-        0,
+    return Finding(
+        "spikes_unseen",
+        None,
+        (),
         "skip_spikes cannot see a spike yet, because flush= has cut every batch short.\n"
         "Such batches enter no window. Let `every` end the usual batch, and flush only the last "
         "one of an epoch.",
     )
 
 
-def _last_spike(state: Stages) -> Incident | None:
+def _last_spike(state: Stages, history: History | None) -> Finding | None:
     spikes = state.spikes
     count = int(spikes.spike_skipped_steps)
     if not count:
@@ -191,7 +181,7 @@ def _last_spike(state: Stages) -> Incident | None:
     summary = f"skip_spikes has dropped {count} {'spike' if count == 1 else 'spikes'}"
     layers = state.layers.layers if state.layers and state.layers.has_groups else None
     if layers and layers.last_spike.recorded_batch:
-        return _recorded_spike(summary, count, layers.last_spike, layers.group_names)
+        return _recorded_spike(summary, count, layers.last_spike, layers.group_names, history)
     cause = ""
     if spikes.spike_skipped and spikes.spike_grad_norm > spikes.spike_threshold:
         cause = "In the last batch, the gradient norm was above its threshold. "
@@ -199,16 +189,18 @@ def _last_spike(state: Stages) -> Incident | None:
         cause = "In the last batch, the loss was not finite or was above its threshold. "
     # Without a record, a spike can be dated only while it is the last call.
     is_now = state.guard and state.completed_batch and spikes.spike_skipped
-    return Incident(
-        int(state.guard.attempted_steps) if is_now else 0,
+    return Finding(
+        "spike",
+        int(state.guard.attempted_steps) if is_now else None,
+        (),
         f"{summary}.\n{cause}To learn when, and in which layers, add gradjax.track_layers.",
     )
 
 
 def _recorded_spike(
-    summary: str, count: int, record: SpikeRecord, names: tuple[str, ...]
-) -> Incident:
-    """The paragraph on a spike that `track_layers` has recorded. `names` are its groups."""
+    summary: str, count: int, record: SpikeRecord, names: tuple[str, ...], history: History | None
+) -> Finding:
+    """The finding on a spike that `track_layers` has recorded. `names` are its groups."""
     steps = Steps(*map(int, record.recorded_steps))
     when = f"at step {steps.last}"
     search = "Run gradjax.example_norms on that batch"
@@ -221,16 +213,21 @@ def _recorded_spike(
             "gradjax.example_norms on that step's data"
         )
     advice = f"{search} to find the example behind it."
-    if count >= max(_FEWEST_FREQUENT, _FREQUENT_SHARE * int(record.recorded_batch)):
+    are_many = count >= max(_FEWEST_FREQUENT, _FREQUENT_SHARE * int(record.recorded_batch))
+    if are_many and history is None:
         advice = (
             "So many spikes are seldom bad examples, and more often a run that is going wrong "
             "slowly. gradjax.explain(state, history=history) looks for that."
         )
-    return Incident(
-        steps.last or int(record.recorded_batch),
-        f"{summary}, the last {when}: {_spike_cause(record)}.\n"
-        f"{_highest_groups(names, record)}\n{advice}",
-    )
+    elif are_many and history is not None:
+        # With slow trouble, only the first line of this text is shown.
+        dated = some_of(history.when(row) for row in np.flatnonzero(history.spikes))
+        advice = (
+            f"The history shows no slow trouble{f', and spikes at {dated}' * bool(dated)}. {advice}"
+        )
+    groups, on_groups = _highest_groups(names, record)
+    text = f"{summary}, the last {when}: {_spike_cause(record)}.\n{on_groups}\n{advice}"
+    return Finding("spike", steps.last or None, groups, text)
 
 
 def _spike_cause(record: SpikeRecord) -> str:
@@ -247,7 +244,7 @@ def _spike_cause(record: SpikeRecord) -> str:
     return " and ".join(causes)
 
 
-def _highest_groups(names: tuple[str, ...], record: SpikeRecord) -> str:
+def _highest_groups(names: tuple[str, ...], record: SpikeRecord) -> tuple[tuple[str, ...], str]:
     norms = np.asarray(record.recorded_group_norms, float)
     usual = np.asarray(record.recorded_usual_norms, float)
     # A group that has had no gradient yet has no usual norm, and comes after those that do.
@@ -256,7 +253,8 @@ def _highest_groups(names: tuple[str, ...], record: SpikeRecord) -> str:
     # If such a group holds most of the gradient, it is the spike.
     ratios[is_new & (norms**2 > np.sum(norms**2) / 2)] = np.inf
     lines = []
-    for index in np.argsort(-ratios, kind="stable")[:_MOST_GROUPS]:
+    highest = np.argsort(-ratios, kind="stable")[:_MOST_GROUPS]
+    for index in highest:
         if norms[index] >= NO_THRESHOLD:
             lines.append(f"\n  {names[index]}: not finite")
         elif usual[index] == 0:
@@ -266,4 +264,5 @@ def _highest_groups(names: tuple[str, ...], record: SpikeRecord) -> str:
                 f"\n  {names[index]}: {norms[index]:.3g}, which is {ratios[index]:.3g} times its "
                 f"usual {usual[index]:.3g}"
             )
-    return f"These groups stood highest above their usual gradient norm:{''.join(lines)}"
+    text = f"These groups stood highest above their usual gradient norm:{''.join(lines)}"
+    return tuple(names[index] for index in highest), text

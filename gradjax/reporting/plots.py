@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _FIRST = ("loss", "grad_norm", "loss_scale", "noise_scale", "clip_factor")
-_LOGARITHMIC = ("grad_norm", "loss_scale", "noise_scale")
+_LOGARITHMIC = ("grad_norm", "loss_scale", "noise_scale", "attention_logit")
 _DRAWN_OVER = {
     "clip_threshold": "grad_norm",
     "skip_threshold": "grad_norm",
@@ -26,7 +26,8 @@ _NOT_DRAWN = (
     *("skipped", "skipped_steps", "diverged", "dropped"),
     *("updated", "calls_per_update", "spikes", "step"),
 )
-_HEAT_MAPS = ("grad_norm", "update_ratio", "param_norm")
+_HEAT_MAPS = ("grad_norm", "update_ratio", "param_norm", "activation_max")
+_MOST_LINES = 6
 _MOST_ROW_LABELS = 25
 _MOST_NAMED_SPIKES = 5
 
@@ -40,7 +41,8 @@ def plot_metrics(
     Thresholds are drawn over what they limit, and the batch size over the noise scale. The groups
     of `track_layers` become three heat maps: each group's gradient norm against its own median, in
     which a spike stands out however small the group is, the update ratios, and the norm of the
-    weights against their first, in which slow growth shows.
+    weights against their first, in which slow growth shows. Of `activation_stats`, the attention
+    logits get a panel, and the largest activations a heat map against their first.
 
     Args:
         history: One dict for each step, such as `{"loss": loss, **metrics(state)}`, or one dict of
@@ -76,6 +78,7 @@ def plot_metrics(
     for axes, (title, lines) in zip(column, panels.items(), strict=False):
         for key, values in lines.items():
             label = key.replace("_", " ") if len(lines) > 1 else None
+            label = _as_text(key) if title == "attention_logit" else label
             _draw_line(axes, run.steps, values, key, label)
         _mark_drops(axes, run, labelled=axes is column[0])
         _finish(axes, title, np.concatenate(list(lines.values())))
@@ -86,6 +89,11 @@ def plot_metrics(
     if path is not None:
         figure.savefig(path, dpi=120)
     return figure
+
+
+def _as_text(name: str) -> str:
+    """Matplotlib would read a name as a formula between dollars, or hide it after a `_`."""
+    return " " * name.startswith("_") + name.replace("$", r"\$")
 
 
 def _base(key: str) -> str:
@@ -113,6 +121,10 @@ def _panels(run: History) -> dict[str, dict[str, np.ndarray]]:
         panels.setdefault(title, {})[key] = values
     for group, values in run.by_group("noise_scale").items():
         panels.setdefault("noise_scale", {})[f"noise_scale/{group}"] = values
+    logits = run.by_group("attention_logit")
+    highest = sorted(logits, key=lambda layer: -np.nanmax(logits[layer]))[:_MOST_LINES]
+    for layer in sorted(highest, key=_in_natural_order):
+        panels.setdefault("attention_logit", {})[layer] = logits[layer]
     return panels
 
 
@@ -143,7 +155,12 @@ def _draw_heat_map(axes: Any, run: History, name: str, groups: dict[str, np.ndar
     label = name.replace("_", " ")
     if name == "update_ratio":
         values = _without_dropped_batches(values, run.spikes)
-    elif name == "param_norm":
+    elif name in ("param_norm", "activation_max"):
+        # These may have been taken on some steps only.
+        is_known = ~np.isnan(list(groups.values())).all(0)
+        steps, values = (
+            (steps[is_known], values[:, is_known]) if is_known.any() else (steps, values)
+        )
         firsts = np.take_along_axis(values, np.ma.getmaskarray(values).argmin(1)[:, None], axis=1)
         values = values / firsts
         widest = np.clip(np.exp(abs(np.ma.log(values)).filled(0).max()), 1.1, 100)
@@ -158,7 +175,7 @@ def _draw_heat_map(axes: Any, run: History, name: str, groups: dict[str, np.ndar
             row = values[:, place].argmax()
             axes.plot(steps[place], row, "o", color="black", markerfacecolor="none")
             text = {"xytext": (-6, 0), "textcoords": "offset points", "ha": "right", "va": "center"}
-            axes.annotate(names[row], (steps[place], row), fontsize="small", **text)
+            axes.annotate(_as_text(names[row]), (steps[place], row), fontsize="small", **text)
     # With more steps than pixels, a column shows its largest value, so that no spike is lost.
     starts = np.unique(np.linspace(0, len(steps), 400, endpoint=False).astype(int))
     columns = np.ma.masked_equal(np.maximum.reduceat(values.filled(0), starts, axis=1), 0)
@@ -167,7 +184,7 @@ def _draw_heat_map(axes: Any, run: History, name: str, groups: dict[str, np.ndar
     )
     axes.figure.colorbar(mesh, ax=axes, label=label, pad=0.01, aspect=12)
     labelled = range(0, len(names), -(-len(names) // _MOST_ROW_LABELS))
-    axes.set_yticks(labelled, [names[place] for place in labelled], fontsize="x-small")
+    axes.set_yticks(labelled, [_as_text(names[place]) for place in labelled], fontsize="x-small")
     axes.set_ylim(len(names) - 0.5, -0.5)
 
 

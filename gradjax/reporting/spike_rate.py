@@ -4,18 +4,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradjax.reporting.finding import Finding
 from gradjax.reporting.history import History
 
 _FEWEST_SPIKES = 5
 _FREQUENT_SHARE = 0.03
+# A steady rate looks this many times likelier with a change, in the logarithm, in 1 of 100 runs.
+_NO_CHANCE = 6.0
 _SHARE_IS_A_GUESS = (
     "\nThe history has fewer rows than the run has steps. If it has gaps, that share may be far "
     "too high: give it the key 'step', with the number of calls so far."
 )
 
 
-def frequent_spikes(history: History) -> str | None:
-    """The paragraph on frequent spikes, if they last up to the end of the history."""
+def frequent_spikes(history: History, watches_loss: bool, has_cause: bool) -> Finding | None:
+    """The finding on frequent spikes, if they last up to the end of the history."""
     counts = _Counts.of(history)
     if counts is None:
         return None
@@ -27,11 +30,16 @@ def frequent_spikes(history: History) -> str | None:
         return None
     text = (
         f"Spikes have been frequent since about {history.when(counts.rows[start])}: skip_spikes "
-        f"has dropped {count:.0f} batches since then, which is {share:.0%} of them. So many are "
-        "seldom bad examples. Lower the learning rate, or look at what changed in the data then. "
-        "If the loss is noisy by nature, do not pass it as value=."
+        f"has dropped {count:.0f} batches since then, which is {share:.0%} of them."
     )
-    return text if history.tells_steps else text + _SHARE_IS_A_GUESS
+    if not has_cause:
+        text += (
+            " So many are seldom bad examples. Lower the learning rate, or look at what changed in "
+            "the data then."
+        )
+        text += " If the loss is noisy by nature, do not pass it as value=." * bool(watches_loss)
+    text += "" if history.tells_steps else _SHARE_IS_A_GUESS
+    return Finding("frequent_spikes", history.step_at(counts.rows[start]), (), text)
 
 
 class _Counts(NamedTuple):
@@ -52,7 +60,7 @@ class _Counts(NamedTuple):
         # The counter also tells of the steps that were not logged.
         is_counted = "spikes" in history
         spikes = history["spikes"] if is_counted else np.cumsum(history.spikes)
-        rows = np.flatnonzero(np.isfinite(spikes))
+        rows = np.flatnonzero(np.isfinite(spikes) & history.is_current)
         if len(rows) < 2:
             return None
         calls = history.steps[rows] * _calls_in_a_row(history) if is_counted else rows
@@ -65,15 +73,16 @@ class _Counts(NamedTuple):
         return (self.spikes[-1] - self.spikes[place]) / max(*batches, 1)
 
     def onset(self) -> int:
-        """The place at which spikes became more frequent, or 0 if their rate is steady."""
-        # Where the count lies furthest below a straight line, its slope has risen.
-        line = np.interp(self.batches, self.batches[[0, -1]], self.spikes[[0, -1]])
-        below = line - self.spikes
-        place = int(below.argmax())
-        has_doubled = self.share_from(place) >= 2 * self.share_from(0)
-        # At a steady rate, the count lies this far below the line in one of 3,000 runs.
-        is_no_chance = below[place] > 2 * np.sqrt(abs(self.spikes[-1] - self.spikes[0]))
-        return place if has_doubled or is_no_chance else 0
+        """The likeliest place of a rise in the rate of spikes, or else that of the first one."""
+        spikes, batches = self.spikes - self.spikes[0], self.batches - self.batches[0]
+        expected = spikes[-1] * batches / max(batches[-1], 1)
+
+        def surprise(count: np.ndarray, mean: np.ndarray) -> np.ndarray:
+            return count * np.log(np.maximum(count, 1e-9) / np.maximum(mean, 1e-9))
+
+        evidence = surprise(spikes, expected) + surprise(spikes[-1] - spikes, spikes[-1] - expected)
+        evidence = np.where(spikes < expected, evidence, 0)
+        return int(evidence.argmax() if evidence.max() > _NO_CHANCE else np.sum(spikes == 0) - 1)
 
 
 def _calls_in_a_batch(history: History) -> float:

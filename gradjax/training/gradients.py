@@ -113,7 +113,7 @@ def value_and_grad(
         normalizers: Tree = None,
         preconditioner: Tree = None,
     ) -> tuple[Any, Tree, GradientStats]:
-        _check_params(params)
+        check_params(params)
         slicing.check_divisible(batch, replicas, microbatches)
         axes = types.reducible(axis_name, (params, batch), "Use replicas= in its place")
         step = Step(
@@ -144,14 +144,16 @@ def value_and_grad(
     return grad_fn
 
 
-def _check_params(params: Tree) -> None:
+def check_params(params: Tree) -> None:
+    """Raises if the parameters are an NNX module."""
+
     def is_module(node: Any) -> bool:
         return isinstance(node, nnx_classes("Module"))
 
     if any(map(is_module, jax.tree.leaves(params, is_leaf=is_module))):
         raise ValueError(
             "params is an NNX module, whose batch statistics and random streams would be lost. "
-            "Use gradjax.nnx.value_and_grad, or gradjax.nnx.example_norms."
+            "Use gradjax.nnx.value_and_grad, or the function of the same name in gradjax.nnx."
         )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from gradjax.core import jaxprs
-from gradjax.core.jaxprs import NO_MARKS, Marks, follow, joined
+from gradjax.core.jaxprs import NO_MARKS, Marks, Scope, follow, joined
 from gradjax.core.sharding import types
 from gradjax.core.sharding.collectives import REPLICAS
 from gradjax.core.sharding.traffic import Traffic
@@ -91,7 +91,7 @@ class LossTrace:
             differs = mapped and types.may_differ(constant, axes) == axes
             return (is_key(constant) or is_raw_key) and not differs
 
-        def rule(equation: Any, operands: list[Marks], scope: tuple[str, ...]) -> Marks:
+        def rule(equation: Any, operands: list[Marks], scope: Scope) -> Marks:
             name, marks = jaxprs.name_of(equation), joined(operands)
             if name == "axis_index" and microbatches == 1:
                 return frozenset({_Mark.VARIES})
@@ -112,7 +112,7 @@ class LossTrace:
     def check_gathers(self, undeclared: Mapping[int, Path], axes: Axes) -> None:
         """Raises if one of these weights, which count as whole, is gathered over one of `axes`."""
 
-        def rule(equation: Any, operands: list[Marks], scope: tuple[str, ...]) -> Marks:
+        def rule(equation: Any, operands: list[Marks], scope: Scope) -> Marks:
             marks = joined(operands)
             if _Mark.BATCH in marks:
                 return frozenset({_Mark.BATCH})
@@ -142,7 +142,7 @@ def runs_in_float16(backward: Callable[[Array], Any], seed: Array) -> bool:
     if not any(getattr(x, "dtype", None) == jnp.float16 for x in jax.tree.leaves(backward)):
         return False
 
-    def rule(equation: Any, operands: list[Marks], scope: tuple[str, ...]) -> Marks:
+    def rule(equation: Any, operands: list[Marks], scope: Scope) -> Marks:
         marks = joined(operands)
         has_float16 = any(result.aval.dtype == jnp.float16 for result in equation.outvars)
         return marks | {"float16"} if marks and has_float16 else marks
@@ -151,7 +151,7 @@ def runs_in_float16(backward: Callable[[Array], Any], seed: Array) -> bool:
     return "float16" in joined(follow(jaxpr, [frozenset({"gradient"})], rule))
 
 
-def _counts_and_means(equation: Any, operands: list[Marks], scope: tuple[str, ...]) -> Marks:
+def _counts_and_means(equation: Any, operands: list[Marks], scope: Scope) -> Marks:
     """The rule that finds a count, and a division by it."""
     name, marks = jaxprs.name_of(equation), joined(operands)
     plain = marks - {_Mark.COUNT, _Mark.SHARE, _Mark.GLOBAL}
@@ -161,7 +161,7 @@ def _counts_and_means(equation: Any, operands: list[Marks], scope: tuple[str, ..
         return plain | {_Mark.SQUARE}
     if name == "reduce_sum" and marks == {_Mark.BATCH} and not equation.outvars[0].aval.shape:
         # In a loop, this may be the count of one row.
-        return plain if {"scan", "while"} & set(scope) else plain | {_Mark.COUNT}
+        return plain if jaxprs.is_in_a_loop(scope) else plain | {_Mark.COUNT}
     if _divides_by_a_count(equation, operands):
         is_global = _Mark.GLOBAL in operands[-1]
         return plain | {_Mark.OVER_A_GLOBAL_COUNT if is_global else _Mark.OVER_A_COUNT}

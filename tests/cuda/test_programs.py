@@ -163,3 +163,17 @@ def test_an_optimizer_that_keeps_its_state_on_the_host_compiles(layout):
     params = model(["float32"])
     state = state_of(optax.GradientTransformation(CHAIN.init, update), params)
     assert "S(5)" in compiled(layout, apply, state, params).text
+
+
+@pytest.mark.parametrize("layout", ["one", "fsdp", "shard_map"])
+def test_activation_stats_keeps_the_activations_where_they_are(layout):
+    def loss_fn(params, x):
+        hidden = jnp.float16(x @ params["w"])
+        return jax.nn.softmax(jnp.float32(hidden @ hidden.mT)).var()
+
+    def step(_, params, x):
+        return sum(gradjax.activation_stats(loss_fn)(params, x, state=None).values())
+
+    program = compiled(layout, step, 0.0, {"w": jnp.ones((64, 64))}, jnp.ones((64, 128, 64)))
+    assert not program.waits_for_the_host
+    assert program.moved_parameters == []

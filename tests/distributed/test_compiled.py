@@ -31,7 +31,7 @@ def test_one_all_reduce_of_the_gradients_and_no_gather(mode):
 
 
 @pytest.mark.parametrize("mode", ["shard_map-fsdp", "unchecked-fsdp", "pmap-fsdp"])
-def test_norm_and_guard_add_a_fixed_number_of_scalars(mode):
+def test_norm_and_guard_add_a_fixed_number_of_scalars_and_a_flag_for_each_leaf(mode):
     def added(extra_leaves):
         run = model.Run(mode, extra_leaves=extra_leaves, weighted=False, track=False)
         found = list(collectives(run.compiled()))
@@ -42,8 +42,9 @@ def test_norm_and_guard_add_a_fixed_number_of_scalars(mode):
         ]
         sizes = [size for kind, sizes, _ in found if kind == "all-reduce" for size in sizes]
         assert sizes.count(12) == 1 + extra_leaves
+        sizes.remove(3 + extra_leaves)
         return [size for size in sizes if size != 12]
 
     few = added(1)
     assert set(few) == {1}
-    assert added(9) == few
+    assert added(8) == few

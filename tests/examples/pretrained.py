@@ -3,11 +3,14 @@
 import numpy as np
 from flax import nnx
 from safetensors.numpy import load_file
+from scipy.special import softmax
 from tokenizers import Tokenizer
 
 import finetune_gpt2
 import gpt2
-from tests.helpers import close
+import gradjax
+from tests.activations.by_hand import figures_of
+from tests.helpers import close, f64
 
 ENGLISH = (
     "The town lies on the north bank of the river, about ten miles from the sea. For most of its "
@@ -31,5 +34,44 @@ def test_the_loss_on_english_is_that_of_torch():
 
 def test_fine_tuning_in_fp16_lowers_the_held_out_loss(tmp_path):
     flags = ["--calls", "12", "--held-out-calls", "4", "--log-dir", str(tmp_path)]
-    before, after, _ = finetune_gpt2.main(flags)
+    before, after, history = finetune_gpt2.main(flags)
     assert after < before - 0.1
+    assert any(key.startswith("headroom/") for key in history[0])
+    assert gradjax.findings(gradjax.dynamic_loss_scale(), history=history) == []
+
+
+def test_the_activations_are_those_of_a_forward_pass_by_hand():
+    folder = finetune_gpt2.model_folder("distilbert/distilgpt2")
+    model = gpt2.GPT2(gpt2.Config.read(folder / "config.json"), np.float32, 0, nnx.Rngs(0))
+    published = load_file(folder / "model.safetensors")
+    gpt2.load_weights(model, published)
+    tokens = np.array(Tokenizer.from_file(folder / "tokenizer.json").compile().encode(ENGLISH).ids)
+    batch = {"tokens": tokens[None], "is_target": np.ones((1, len(tokens) - 1), bool)}
+    found = gradjax.nnx.activation_stats(gpt2.next_token_loss)(model, batch, state=None)
+
+    def weight(name):
+        return f64(published[f"transformer.{name}"])
+
+    def normed(x, name):
+        unit = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+        return unit * weight(f"{name}.weight") + weight(f"{name}.bias")
+
+    def dense(x, name):
+        product = x @ weight(f"{name}.weight")
+        path = f"{name.replace('.', '/')}/kernel"
+        expected.update(figures_of(path, [product]))
+        return product + weight(f"{name}.bias")
+
+    expected = {}
+    x = weight("wte.weight")[tokens[:-1]] + weight("wpe.weight")[: len(tokens) - 1]
+    for layer in range(6):
+        fused = dense(normed(x, f"h.{layer}.ln_1"), f"h.{layer}.attn.c_attn")
+        q, k, v = fused.reshape(len(x), 3, 12, 64).transpose(1, 2, 0, 3)
+        logits = np.where(np.tri(len(x), dtype=bool), q @ k.mT / 8, -np.inf)
+        expected[f"attention_logit/h/{layer}/attn/c_attn/kernel"] = logits.max()
+        mixed = (softmax(logits, axis=-1) @ v).swapaxes(0, 1).reshape(len(x), -1)
+        x = x + dense(mixed, f"h.{layer}.attn.c_proj")
+        hidden = dense(normed(x, f"h.{layer}.ln_2"), f"h.{layer}.mlp.c_fc")
+        hidden *= (1 + np.tanh(np.sqrt(2 / np.pi) * (hidden + 0.044715 * hidden**3))) / 2
+        x = x + dense(hidden, f"h.{layer}.mlp.c_proj")
+    close({key: found[key] for key in expected}, expected, 1e-3)

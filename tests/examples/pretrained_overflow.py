@@ -4,9 +4,12 @@ import linecache
 import warnings
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import pytest
 
 import find_overflow
+import gradjax
+import t5
 from finetune_gpt2 import model_folder
 from tests.helpers import close
 
@@ -79,3 +82,18 @@ def test_the_overflow_is_found_and_repaired(model):
     close(peak.largest, model.largest, rtol=0.01)
     assert after.origin is None
     assert error < 0.01
+
+
+@pytest.mark.parametrize(("dtype", "rtol"), [(jnp.float32, 1e-3), (jnp.bfloat16, 0.05)])
+def test_the_activations_show_which_layer_will_not_fit_fp16(model, dtype, rtol):
+    def loss_fn(params, tokens):
+        return t5.encode(params, tokens, dtype, dtype).astype(jnp.float32).var()
+
+    params, tokens = find_overflow.load(model.name, find_overflow.TEXTS)
+    figures = gradjax.activation_stats(loss_fn)(params, tokens, state=None)
+    too_large = [key for key, size in figures.items() if "activation_max" in key and size > 65504]
+    assert too_large[0] == f"activation_max/blocks/wo/{model.block}"
+    close(figures[too_large[0]], model.largest, rtol)
+    assert "attention_logit/blocks/k/7" in figures
+    # These sizes are healthy, since they do not grow.
+    assert gradjax.findings(gradjax.static_loss_scale(1), history=[figures] * 50) == []

@@ -24,10 +24,12 @@ ANSWERS = {
     "fully_masked_row": ["whole row is masked", line_of("nn.softmax"), r"\[11, 0,"],
     "infinite_rate": ["parameters are not finite.*the optimizer made", "operation pow"],
     "growing_logits": [
-        r"rise at about step [23]\d\d",
+        r"^Attention logits have been growing since about step [23]\d\d",
+        r"rise at about step [234]\d\d",
         r"gradients[^\n]*block0/query",
         "block0/key",
     ],
+    "plateau": ["^Attention logits", "block0/key/kernel", "QK-norm"],
     "stalled_bf16_weights": ["round their updates away: params/block0", "skip_nonfinite"],
     "layer_without_gradient": [r"never had a gradient: block0/up\."],
     "poisoned_statistics": ["^Batch statistics", "batch_stats/norm/var"],
@@ -43,10 +45,24 @@ def test_the_cause_and_the_place_in_at_most_two_calls(name):
         assert re.search(pattern, "\n".join(answers), re.DOTALL), pattern
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_runaway_logits_show_100_steps_before_any_other_finding(seed):
+    state, history = failures.train(
+        failures.start(seed, tx=failures.TOO_HIGH), failures.batches(140, seed), probes=True
+    )
+    no_incidents = gradjax.static_loss_scale(1)
+    for steps in range(40, 141, 20):
+        found = gradjax.findings(no_incidents, history=history[:steps])
+        assert [finding.kind for finding in found] == ["attention_logits"]
+    assert "example_norms" not in gradjax.explain(state, history=history)
+
+
 def test_a_loss_that_rises_for_a_while_at_the_end_of_the_warm_up_is_no_finding():
     tx = gradjax.track_layers(optax.adam(optax.warmup_cosine_decay_schedule(0, 0.06, 150, 400)))
     for seed in range(3):
-        state, history = failures.train(failures.start(seed, tx=tx), failures.batches(400, seed))
+        state, history = failures.train(
+            failures.start(seed, tx=tx), failures.batches(400, seed), probes=True
+        )
         means = [sum(row["loss"] for row in history[at : at + 20]) for at in range(0, 400, 20)]
         assert max(means[6:10]) > 1.2 * min(means[:6])
         assert gradjax.explain(state, history=history) == "No step has been dropped."

@@ -204,7 +204,7 @@ def test_the_tricks_for_cpus_stay_on_cpus(platform):
     params = [jnp.ones((512, 256), jnp.bfloat16)] * 2
     traced = jax.jit(gradjax.TrainState.apply_gradients).trace(state_of(params, tx), grads=params)
     for target, has_tricks in [(platform, False), ("cpu", True)]:
-        text = traced.lower(lowering_platforms=[target]).as_text()
+        text = traced.lower(lowering_platforms=(target,)).as_text()
         assert ("8192x16xf32" in text) == has_tricks
         assert (text.count("optimization_barrier") > 1) == has_tricks
 

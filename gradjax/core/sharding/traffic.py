@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
-from gradjax.core.jaxprs import Marks, follow, joined, name_of
+from gradjax.core.jaxprs import Marks, Scope, follow, joined, name_of
 from gradjax.core.sharding.types import Axes, as_axes, union
 
 # These primitives name an axis, but send nothing along it.
@@ -76,10 +76,10 @@ def _check_reading() -> None:
         )
 
 
-def _with_collectives(equation: Any, operands: list[Marks], scope: tuple[str, ...]) -> Marks:
+def _with_collectives(equation: Any, operands: list[Marks], scope: Scope) -> Marks:
     """What the operands depend on, and the collective that this equation may be."""
     sources = joined(operands)
-    has_own_derivative = any(name.startswith("custom_") for name in scope)
+    has_own_derivative = any(name_of(outer).startswith("custom_") for outer in scope)
     named = equation.params.get("axis_name", equation.params.get("axes"))
     for axis in as_axes(() if name_of(equation) in _SILENT else named):
         if isinstance(axis, str):

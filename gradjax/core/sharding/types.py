@@ -235,6 +235,13 @@ def on_host(leaf: Any) -> np.ndarray:
     return np.asarray(leaf)
 
 
+def scalars_of(vector: Array) -> Any:
+    """The values along the last axis. Outside `jit` they are NumPy's, which takes one transfer."""
+    if isinstance(vector, jax.core.Tracer):
+        return jnp.unstack(vector, axis=-1)
+    return np.moveaxis(on_host(vector), -1, 0).copy()
+
+
 def is_readable(leaf: Any) -> bool:
     """Whether the leaf is an array, as opposed to the shape of one."""
     return not isinstance(leaf, jax.ShapeDtypeStruct)

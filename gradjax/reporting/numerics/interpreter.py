@@ -13,6 +13,7 @@ from jax import Array, lax
 from jax.extend.core import Literal
 from jax.sharding import PartitionSpec as P
 
+from gradjax.core.jaxprs import CALLS, bodies, manual_axes, opened, scan_counts
 from gradjax.reporting.numerics import jaxprs
 from gradjax.reporting.numerics.execution import Devices, Operation, auto_mesh, held
 from gradjax.reporting.numerics.ledger import Ledger
@@ -61,7 +62,7 @@ class _Interpreter:
 
     def run(self, closed: Any, operands: list[Value], outer: Site) -> list[Value]:
         """The results of a jaxpr."""
-        jaxpr, constants = jaxprs.opened(closed)
+        jaxpr, constants = opened(closed)
         sources, last_uses = self._plan(jaxpr)
         known = dict(zip(jaxpr.invars, operands, strict=True))
         operands.clear()
@@ -112,9 +113,9 @@ class _Interpreter:
         name = equation.primitive.name
         if name in self._rules and equation.params.get("length") != 0:
             return self._rules[name](equation, operands, site.inside(equation))
-        if name in jaxprs.CALLS:
+        if name in CALLS:
             self.ledger.note_call(operands, site)
-            return self.run(jaxprs.bodies(equation)[0], operands, site.inside(equation))
+            return self.run(bodies(equation)[0], operands, site.inside(equation))
         if name in jaxprs.IDENTITIES:
             return operands
         if name in jaxprs.PRINTS:
@@ -134,7 +135,7 @@ class _Interpreter:
         return self.ledger.run(Operation(name, function, (), site.devices), operands, site)[0]
 
     def _scan(self, equation: Any, operands: list[Value], site: Site) -> list[Value]:
-        fixed, carried = jaxprs.scan_counts(equation)
+        fixed, carried = scan_counts(equation)
         constants = operands[:fixed]
         carry = operands[fixed : fixed + carried]
         stacks = operands[fixed + carried :]
@@ -191,7 +192,7 @@ class _Interpreter:
         params = equation.params
         outer = site.devices.levels
         mesh = site.devices.mesh or auto_mesh(params["mesh"], self._devices)
-        devices = Devices(mesh, (*outer, jaxprs.manual_axes(equation)))
+        devices = Devices(mesh, (*outer, manual_axes(equation)))
         if any(spec.unreduced or spec.reduced for spec in params["in_specs"] + params["out_specs"]):
             raise ValueError(
                 "check_numerics cannot replay a shard_map whose specs are reduced or unreduced. "

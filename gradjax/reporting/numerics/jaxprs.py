@@ -8,19 +8,15 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend import core
 from jax.extend.core import primitives
+
+from gradjax.core.jaxprs import opened
 
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# These run the one jaxpr among their parameters on their operands.
-CALLS = _names(
-    "jit call closed_call core_call eval_jaxpr remat2 remat checkpoint custom_jvp_call "
-    "custom_vjp_call custom_vmap_call compute_on xla_metadata_call"
-)
 # These return their operands, with at most another type or place.
 IDENTITIES = _names(
     "copy device_put layout_constraint mesh_cast name optimization_barrier pvary reshard "
@@ -73,42 +69,9 @@ class Frame(NamedTuple):
     columns: tuple[int, int] | None
 
 
-def opened(jaxpr: Any) -> tuple[Any, list[Any]]:
-    """A jaxpr that may be closed, as one with `constvars` and the values of those."""
-    if isinstance(jaxpr, core.ClosedJaxpr) and hasattr(jaxpr, "jaxpr"):
-        return jaxpr.jaxpr, list(jaxpr.consts)
-    return jaxpr, []
-
-
-def bodies(equation: Any) -> list[Any]:
-    """The jaxprs among the parameters of an equation."""
-    kinds = (core.Jaxpr, core.ClosedJaxpr)
-    return [value for value in equation.params.values() if isinstance(value, kinds)]
-
-
 def file_of(jaxpr: Any) -> str:
     """The file of the function that was traced."""
     return opened(jaxpr)[0].debug_info.func_filename or ""
-
-
-def scan_counts(equation: Any) -> tuple[int, int]:
-    """How many operands of a scan are constants, and how many are carried.
-
-    JAX 0.12 has no parameters for them. What is scanned over has one more axis outside the body.
-    """
-    body, _ = opened(equation.params["jaxpr"])
-
-    def unscanned(outer: list[Any], inner: list[Any]) -> int:
-        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
-
-    carried = unscanned(equation.outvars, body.outvars)
-    return unscanned(equation.invars, body.invars) - carried, carried
-
-
-def manual_axes(equation: Any) -> tuple[str, ...]:
-    """The axes that a `shard_map` maps over, in the order of its mesh."""
-    manual = equation.params["newly_manual_axes"]
-    return tuple(axis for axis in equation.params["mesh"].axis_names if axis in manual)
 
 
 def is_ref(variable: Any) -> bool:

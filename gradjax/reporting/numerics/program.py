@@ -2,11 +2,11 @@
 
 import dataclasses
 import inspect
+import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import flax
 import flax.errors
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,6 @@ from gradjax.core.states import find
 from gradjax.core.trees import name_of, named_leaves, nnx_classes
 from gradjax.pipeline.guard import GuardState
 from gradjax.pipeline.pipeline import SkipNonfiniteState
-from gradjax.reporting.numerics import jaxprs
 from gradjax.reporting.numerics.execution import is_float
 from gradjax.training.train_state import TrainState
 
@@ -71,7 +70,8 @@ class _Flat:
         self._items = [item for _, item in items]
         # One split of all objects keeps the variables that they share.
         objects = {place: item for place, item in enumerate(self._items) if _is_nnx(item)}
-        self._graph, state = flax.nnx.split(objects) if objects else (None, {})
+        self._nnx: Any = sys.modules.get("flax.nnx")
+        self._graph, state = self._nnx.split(objects) if objects else (False, {})
         variables, self._state_structure = jax.tree.flatten_with_path(state)
         self._places = [place for place, (path, item) in enumerate(items) if _is_traced(path, item)]
         self.arrays = [self._items[place] for place in self._places]
@@ -84,7 +84,7 @@ class _Flat:
     def rebuilt(self, arrays: Sequence[Any]) -> tuple[Any, dict[int, Any]]:
         """A copy of the tree around other arrays, and the NNX objects in that copy."""
         state = jax.tree.unflatten(self._state_structure, arrays[len(self._places) :])
-        objects = flax.nnx.merge(self._graph, state, copy=True) if self._graph else {}
+        objects = self._nnx.merge(self._graph, state, copy=True) if self._graph else {}
         new = {**dict(zip(self._places, arrays, strict=False)), **objects}
         items = [new.get(place, item) for place, item in enumerate(self._items)]
         return jax.tree.unflatten(self._structure, items), objects
@@ -124,7 +124,7 @@ def trace(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
             "NumPy or `if` on arrays. Close over static arguments, and pass NNX objects as "
             "arguments: check_numerics(lambda model, batch: fn(model, batch, config))."
         ) from error
-    _check_usable({"that fn closes over": jaxprs.opened(jaxpr)[1]})
+    _check_usable({"that fn closes over": jaxpr.consts})
 
     old_guards = find((args, kwargs), GuardState)
     in_guards = set(map(id, jax.tree.leaves(old_guards)))
