@@ -9,7 +9,7 @@ OLDEST = jax==0.10.2 jaxlib==0.10.2 flax==0.12.7 optax==0.2.8 chex==0.1.90 numpy
 	matplotlib==3.9.0 'pyparsing<3.3'
 # Tunix needs Python 3.12 and a JAX below 0.11.1.
 TRAINERS = jax==0.11.0 jaxlib==0.11.0 flax==0.12.8 keras==3.16.0 numpyro==0.22.0 flowjax==19.2.1 \
-	optimistix==0.1.0
+	optimistix==0.1.0 diffrax==0.7.2 lineax==0.1.1
 TUNIX = google-tunix==0.1.8
 # Flax's NNX cannot be imported beside this JAX, and all the rest of gradjax must work there.
 WITHOUT_NNX = jax==0.12.2 jaxlib==0.12.2 flax==0.12.12

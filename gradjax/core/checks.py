@@ -11,6 +11,7 @@ from gradjax.core.trees import is_key
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_SCHEDULE = "A transform in a chain can follow a schedule through optax.inject_hyperparams."
 _LONGEST_WINDOW = 1_000_000
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -24,18 +25,13 @@ def require(
     name: str, value: Any, holds: Callable[[float], bool], wanted: str, fix: str = ""
 ) -> None:
     """Raises unless `value` is one number for which `holds` is true. NaN never is."""
-    if is_traced(value):
-        return
-    if callable(value):
-        fix = "To schedule an argument, wrap the transform in optax.inject_hyperparams."
-    elif _is_number(value) and holds(float(value)):
-        return
-    raise ValueError(f"{name} must be {wanted}, got {value!r}. {fix}".rstrip())
+    if not is_traced(value) and not (_is_number(value) and holds(float(value))):
+        raise ValueError(f"{name} must be {wanted}, got {value!r}. {fix}".rstrip())
 
 
-def positive(name: str, value: Any) -> None:
+def positive(name: str, value: Any, fix: str = "") -> None:
     """A finite number above 0."""
-    require(name, value, lambda x: 0 < x <= _LARGEST, "above 0 and finite in float32")
+    require(name, value, lambda x: 0 < x <= _LARGEST, "above 0 and finite in float32", fix)
 
 
 def non_negative(name: str, value: Any) -> None:
@@ -45,14 +41,15 @@ def non_negative(name: str, value: Any) -> None:
 
 def limit(name: str, value: Any) -> None:
     """A threshold. Zero is refused: it means "off" in fairseq and "all zeros" in optax."""
+    fix = _SCHEDULE if callable(value) else "For no limit, pass math.inf."
     if not _is_scheduled_zero(value):
-        require(name, value, lambda x: x > 0, "above 0", "For no limit, pass math.inf.")
+        require(name, value, lambda x: x > 0, "above 0", fix)
 
 
 def factor(name: str, value: Any) -> None:
     """A finite number above 0, which a schedule may take to 0."""
     if not _is_scheduled_zero(value):
-        positive(name, value)
+        positive(name, value, _SCHEDULE * callable(value))
 
 
 def flag(name: str, value: Any) -> None:
@@ -68,7 +65,7 @@ def fraction(name: str, value: Any) -> None:
 
 def decay(value: Any) -> None:
     """The factor of a moving average."""
-    fix = ""
+    fix = _SCHEDULE * callable(value)
     if isinstance(value, jax.Array) and value.dtype.itemsize < 4:
         fix = "Give optax.inject_hyperparams hyperparam_dtype=jnp.float32, or it rounds the decay."
     require("decay", value, lambda x: 0 <= x < 1, "at least 0 and below 1", fix)

@@ -24,7 +24,7 @@ _LEAST_RISE = 0.1
 _STANDARD_ERRORS = 5
 _EXCURSIONS = 2.5
 # A rise by less than this share of the whole fall is the jitter of a run that has converged.
-_JITTER = 1e-4
+_JITTER = 1e-3
 # A loss that starts below this, as that of GRPO does, is not meant to fall.
 _NEARLY_ZERO = 1e-4
 _MOST_GROUPS = 4

@@ -9,7 +9,7 @@ from gradjax.reporting.history import History
 
 _FEWEST_SPIKES = 5
 _FREQUENT_SHARE = 0.03
-# A steady rate looks this many times likelier with a change, in the logarithm, in 1 of 100 runs.
+# By chance, the logarithm of the odds for a change of rate seldom passes this.
 _NO_CHANCE = 6.0
 _SHARE_IS_A_GUESS = (
     "\nThe history has fewer rows than the run has steps. If it has gaps, that share may be far "
@@ -73,7 +73,7 @@ class _Counts(NamedTuple):
         return (self.spikes[-1] - self.spikes[place]) / max(*batches, 1)
 
     def onset(self) -> int:
-        """The likeliest place of a rise in the rate of spikes, or else that of the first one."""
+        """The likeliest place of a rise in the rate of spikes, or 0 if that rate is steady."""
         spikes, batches = self.spikes - self.spikes[0], self.batches - self.batches[0]
         expected = spikes[-1] * batches / max(batches[-1], 1)
 
@@ -82,7 +82,11 @@ class _Counts(NamedTuple):
 
         evidence = surprise(spikes, expected) + surprise(spikes[-1] - spikes, spikes[-1] - expected)
         evidence = np.where(spikes < expected, evidence, 0)
-        return int(evidence.argmax() if evidence.max() > _NO_CHANCE else np.sum(spikes == 0) - 1)
+        if evidence.max() > _NO_CHANCE:
+            return int(evidence.argmax())
+        # At a steady rate, the first spike comes this late in 1 of 20 runs.
+        first = int(np.sum(spikes == 0)) - 1
+        return first if expected[first] > 3 else 0
 
 
 def _calls_in_a_batch(history: History) -> float:

@@ -38,7 +38,16 @@ def example_norms(loss_fn: Callable[..., Array]) -> Callable[..., tuple[Array, A
         >>> losses.tolist(), grad_norms.tolist()
         ([2.0, -60.0, 6.0], [1.0, 30.0, 3.0])
     """
-    grad_fn = value_and_grad(loss_fn)
+
+    def loss_alone(*args: Any, **keywords: Any) -> Array:
+        loss = loss_fn(*args, **keywords)
+        if isinstance(loss, (tuple, list)):
+            raise ValueError(
+                "example_norms needs the loss alone. Pass lambda *args: loss_fn(*args)[0]."
+            )
+        return loss
+
+    grad_fn = value_and_grad(loss_alone)
 
     @checks.needs_state
     def norms(

@@ -153,7 +153,8 @@ def check_params(params: Tree) -> None:
     if any(map(is_module, jax.tree.leaves(params, is_leaf=is_module))):
         raise ValueError(
             "params is an NNX module, whose batch statistics and random streams would be lost. "
-            "Use gradjax.nnx.value_and_grad, or the function of the same name in gradjax.nnx."
+            "Use gradjax.nnx.value_and_grad, gradjax.nnx.example_norms or "
+            "gradjax.nnx.activation_stats."
         )
 
 

@@ -60,9 +60,7 @@ def test_runaway_logits_show_100_steps_before_any_other_finding(seed):
 def test_a_loss_that_rises_for_a_while_at_the_end_of_the_warm_up_is_no_finding():
     tx = gradjax.track_layers(optax.adam(optax.warmup_cosine_decay_schedule(0, 0.06, 150, 400)))
     for seed in range(3):
-        state, history = failures.train(
-            failures.start(seed, tx=tx), failures.batches(400, seed), probes=True
-        )
+        state, history = failures.train(failures.start(seed, tx=tx), failures.batches(400, seed))
         means = [sum(row["loss"] for row in history[at : at + 20]) for at in range(0, 400, 20)]
         assert max(means[6:10]) > 1.2 * min(means[:6])
         assert gradjax.explain(state, history=history) == "No step has been dropped."

@@ -393,7 +393,8 @@ def test_the_infinity_of_an_empty_segment_is_traced_to_its_line():
 
     line = loss_fn.__code__.co_firstlineno + 1
     text = text_of(found(loss_fn, X, np.array([0, 0, 2, 2])))
-    assert f"test_causes.py:{line} gives an infinity for an empty segment" in text
+    assert f"written at tests/numerics/test_causes.py:{line}" in text
+    assert "stands for an empty segment" in text
     assert "empty segment" not in text_of(found(masked_loss_fn, X, np.array([0, 0, 2, 2])))
     assert "empty segment" not in text_of(found(masked_edges, X, np.array([0, 1, 2, 2])))
 

@@ -1,22 +1,25 @@
 """Control flow, custom derivatives, models and meshes."""
 
 import functools
-import io
-import sys
+import re
+from unittest import mock
 
 import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 from jax import lax
+from jax.experimental import checkify
 from jax.sharding import PartitionSpec as P
 
 import gradjax
+from gradjax.reporting.numerics.ledger import Ledger
 from tests.helpers import MAPS, identical, mesh_of, on_devices, place, random_tree
-from tests.numerics.marks import found, healthy, text_of
+from tests.numerics.marks import found, healthy, mark_of, text_of
 
 X = random_tree(0, (4, 4))
 ONES = np.ones((4, 4), np.float32)
@@ -287,17 +290,6 @@ def test_errors_say_what_to_do():
     assert counter[...] == 0
 
 
-@pytest.mark.parametrize("is_terminal", [True, False])
-def test_a_long_wait_shows_progress_on_a_terminal_alone(is_terminal, monkeypatch):
-    stream = io.StringIO()
-    stream.isatty = lambda: is_terminal
-    monkeypatch.setattr(sys, "stderr", stream)
-    monkeypatch.setattr("gradjax.reporting.numerics.progress._SECONDS_OF_SILENCE", 0)
-    healthy(jnp.negative, X)
-    assert ("check_numerics: operation 1" in stream.getvalue()) == is_terminal
-    assert not stream.getvalue().rstrip("\r").rpartition("\r")[2].strip()
-
-
 def test_the_batch_is_not_taken_for_the_parameters():
     def loss_fn(net, batch):
         norms = jnp.linalg.norm(net(batch["x"]), axis=-1)  # here
@@ -308,3 +300,81 @@ def test_the_batch_is_not_taken_for_the_parameters():
     found(nnx.grad(loss_fn), net, batch, layer="args/0/kernel")
     plain = jax.grad(lambda w, batch: loss_fn(lambda x: x @ w, batch))
     found(plain, jnp.ones((2, 2)), batch, layer="w")
+
+
+CHECKS = {
+    "equinox": lambda y, is_bad: eqx.error_if(y, is_bad, "the solver has failed"),
+    "checkify": lambda y, is_bad: (checkify.check(~is_bad, "the solver has failed"), y)[1],
+}
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_a_check_in_the_program_does_not_stop_the_report(name):
+    def fn(x):
+        y = jnp.sqrt(x)  # here
+        return CHECKS[name](y, ~(y < 10).all()).sum()
+
+    assert "the solver has failed" in text_of(found(fn, np.float32([1, -1]), operation="sqrt"))
+    assert re.search("has failed.*No NaN leads to it", text_of(healthy(fn, np.float32([1, 400]))))
+    assert "All results are finite" in text_of(healthy(fn, np.float32([1, 4])))
+
+
+def test_the_line_and_the_peaks_are_the_users_and_not_an_installed_packages():
+    package = {"jnp": jnp}
+    source = "def inner(x): return jnp.log(9 * x)\ndef outer(x): return inner(x)"
+    exec(compile(source, "/site-packages/package.py", "exec"), package)
+
+    def fn(x):
+        return package["outer"](x).sum()  # here
+
+    report = found(fn, np.float32([1, 0]))
+    assert "inside /site-packages/package.py:1" in text_of(report)
+    assert [(mark_of(peak), peak.largest) for peak in report.peaks] == [("here", 9)]
+
+
+def test_a_nan_that_only_ends_a_loop():
+    def count_steps(x):
+        def halve(carry):
+            return carry[0] + 1, jnp.sqrt(carry[1]) - 1  # here
+
+        return lax.while_loop(lambda carry: abs(carry[1]) > 0.1, halve, (0, x))[0]
+
+    assert "ends a while loop" in text_of(found(count_steps, 2.0, iteration=(2,)))
+    healthy(count_steps, 1.0)
+
+
+def test_a_fault_late_in_a_long_loop_is_found_without_a_look_at_each_iteration():
+    def grow(x):
+        def step(carry):
+            return carry[0] + 1, carry[1] * 1.125  # here
+
+        return lax.while_loop(lambda carry: carry[0] < 2000, step, (0, x))[1]
+
+    first = int(np.log(np.finfo(np.float32).max) / np.log(1.125))
+    with mock.patch.object(Ledger, "_explain", autospec=True, side_effect=Ledger._explain) as looks:
+        found(grow, 1.0, cause="overflow", iteration=(first,))
+    assert looks.call_count == 1
+
+
+def test_an_infinite_loss_that_is_only_written_and_a_nan_of_jax_scipy():
+    def nearest_positive(x):
+        return jnp.min(jnp.where(x > 9, x, jnp.inf))  # here
+
+    def to_normal(p):
+        return jax.scipy.special.ndtri(p)  # here
+
+    found(nearest_positive, X, operation="reduce_min")
+    found(to_normal, np.float32([1.5, 0.5]))
+
+
+def test_the_report_starts_with_random_streams_that_have_moved_on():
+    def step(model, optimizer, x):
+        grad_fn = gradjax.nnx.value_and_grad(lambda model, x: model(x).sum())
+        gradjax.nnx.apply_gradients(model, optimizer, grad_fn(model, x, state=optimizer)[1])
+
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(nnx.Linear(4, 4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+    optimizer = nnx.Optimizer(model, gradjax.skip_nonfinite(optax.sgd(1.0)), wrt=nnx.Param)
+    assert text_of(healthy(step, model, optimizer, X)).startswith("All results are finite")
+    step(model, optimizer, np.nan * X)
+    assert text_of(healthy(step, model, optimizer, X)).startswith("The model's random streams")

@@ -51,7 +51,8 @@ def spends(event: Event, mask: Fault) -> np.ndarray | bool:
     if result.is_constant:
         return False
     is_scalar = result.array.ndim == len(operation.devices.shape)
-    is_summed = operation.name in jaxprs.SUMS or (is_scalar and operation.name in jaxprs.ADDITIONS)
+    ends_in_a_loss = is_scalar and operation.name in (*jaxprs.ADDITIONS, "reduce_min", "reduce_max")
+    is_summed = operation.name in jaxprs.SUMS or ends_in_a_loss
     is_data = mask.path is not None and operation.name not in masks.APPLY
     if mask.kind == FaultKind.MASK and (is_summed or is_data):
         return True
@@ -75,6 +76,7 @@ def describe(fault: Fault, event: Event, elements: np.ndarray) -> None:
     """Records what the report will say of a new fault in some elements of the result."""
     operation, operands, result, _, site = event
     fault.operation = "square" if fault.is_unsquarable else operation.name
+    fault.written = result.written if fault.uses_mask else None
     fault.opaque = operation.name if blame.is_opaque(operation) else None
     fault.layer = "/".join(site.scopes) or (result.parameter[1] if result.parameter else None)
     fault.mark(result.array, elements)

@@ -1,7 +1,9 @@
 """Walks through a jaxpr and into its calls, loops, branches and maps, one operation at a time."""
 
+import collections
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -13,22 +15,28 @@ from jax import Array, lax
 from jax.extend.core import Literal
 from jax.sharding import PartitionSpec as P
 
-from gradjax.core.jaxprs import CALLS, bodies, manual_axes, opened, scan_counts
+from gradjax.core.jaxprs import CALLS, apply, bodies, evaluate, manual_axes, opened, scan_counts
 from gradjax.reporting.numerics import jaxprs
 from gradjax.reporting.numerics.execution import Devices, Operation, auto_mesh, held
 from gradjax.reporting.numerics.ledger import Ledger
 from gradjax.reporting.numerics.program import Program
-from gradjax.reporting.numerics.progress import Progress
 from gradjax.reporting.numerics.sites import Site, Source, source_of
-from gradjax.reporting.numerics.values import Value
+from gradjax.reporting.numerics.values import Routes, Value
+
+# After so many iterations, the body of a `while` runs as one program until it makes a new fault.
+_EXACT_ITERATIONS = 20
+
+
+class _CheckFailedError(Exception):
+    """The program has raised an error of its own, so nothing after it can be run."""
 
 
 def replay(program: Program) -> tuple[Ledger, list[Value]]:
-    """Runs the program. Returns the record of the run, and its results."""
+    """Runs the program. Returns the record of the run, and its results unless a check failed."""
     ledger = Ledger()
     interpreter = _Interpreter(ledger, program)
     with (
-        contextlib.closing(interpreter.progress),
+        contextlib.suppress(_CheckFailedError),
         jax.set_mesh(None),
         jax.debug_nans(False),
         jax.debug_infs(False),
@@ -43,6 +51,7 @@ def replay(program: Program) -> tuple[Ledger, list[Value]]:
             for leaf in program.leaves
         ]
         return ledger, interpreter.run(program.jaxpr, arguments, Site())
+    return ledger, []
 
 
 class _Interpreter:
@@ -50,8 +59,11 @@ class _Interpreter:
 
     def __init__(self, ledger: Ledger, program: Program) -> None:
         self.ledger = ledger
-        self.progress = Progress(program.started)
+        self._iterations: collections.Counter[Any] = collections.Counter()
+        # The faults behind the condition of the latest branch, which may lead to an error.
+        self._tested: Routes = {}
         self._devices = program.devices
+        self._is_on_one_device = len(program.devices) == jax.device_count()
         self._plans: dict[Any, tuple[list[Source], dict[Any, int]]] = {}
         self._rules = {
             "scan": self._scan,
@@ -74,8 +86,10 @@ class _Interpreter:
                 self._constant(atom.val, atom, site) if isinstance(atom, Literal) else known[atom]
             )
 
+        first: Any = None
         for place, (equation, source) in enumerate(zip(jaxpr.eqns, sources, strict=True)):
-            site = outer.of(source, place > 0 and source.call == sources[place - 1].call)
+            first = first if place and source.call == first.call else source
+            site = outer.of(source, first)
             inputs = [read(atom, site) for atom in equation.invars]
             for atom in equation.invars:
                 if not isinstance(atom, Literal) and last_uses[atom] == place:
@@ -120,13 +134,24 @@ class _Interpreter:
             return operands
         if name in jaxprs.PRINTS:
             return []
-        self.progress.advance(site.phase != "forward")
         try:
+            if name == "check":
+                return apply(equation, [jnp.asarray(operand.array) for operand in operands])
             return self.ledger.run(Operation.of(equation, site.devices), operands, site)
         except Exception as error:
-            place = f" at {site.line[0]}:{site.line[1]}" if site.line else ""
-            error.add_note(f"check_numerics was running the operation {name}{place}.")
-            raise
+            if name != "check" and "callback" not in str(error).lower():
+                error.add_note(f"check_numerics was running the operation {name} at {site.line}.")
+                raise
+            if name != "check" and "callback" not in name:
+                # The check is inside a library's own primitive, such as the solve of lineax.
+                opened_up = functools.partial(equation.primitive.impl, **equation.params)
+                body = jax.make_jaxpr(opened_up)(*(operand.array for operand in operands))
+                if equation.primitive not in [inner.primitive for inner in body.eqns]:
+                    return self.run(body, operands, site)
+            for routes in (self._tested, *(x.faults | x.tested for x in operands)):
+                self.ledger.steering |= routes
+            self.ledger.failure = str(error), site
+            raise _CheckFailedError from error
 
     def _step(
         self, name: str, function: Callable[..., Any], operands: list[Value], site: Site
@@ -167,12 +192,30 @@ class _Interpreter:
             (goes_on,) = self.run(params["cond_jaxpr"], for_test + carry, here)
             if not np.any(goes_on.array):
                 break
-            advanced = self.run(params["body_jaxpr"], for_body + carry, here)
+            advanced = self._at_once(params["body_jaxpr"], for_body, carry, site)
+            advanced = advanced or self.run(params["body_jaxpr"], for_body + carry, here)
             carry = self._where(goes_on.array, advanced, carry, site)
+        nans = {fault for value in carry for fault in value.faults if np.isnan(fault.value)}
+        self.ledger.steering |= {fault: goes_on.tested[fault] for fault in nans & {*goes_on.tested}}
         return carry
+
+    def _at_once(
+        self, body: Any, fixed: list[Value], carry: list[Value], site: Site
+    ) -> list[Value]:
+        """The next carry of a long loop, or nothing if that iteration needs a closer look."""
+        self._iterations[body] += 1
+        is_plain = not body.effects and not site.devices.shape and self._is_on_one_device
+        if self._iterations[body] <= _EXACT_ITERATIONS or not is_plain:
+            return []
+        iteration = Operation("body", _iteration, (body,), site.devices)
+        pairs = list(zip(carry, iteration([x.array for x in fixed + carry]), strict=True))
+        if any(old.is_float and (old.bad() != Value(new).bad()).any() for old, new in pairs):
+            return []
+        return [dataclasses.replace(old, array=new, is_constant=False) for old, new in pairs]
 
     def _cond(self, equation: Any, operands: list[Value], site: Site) -> list[Value]:
         branches = equation.params["branches"]
+        self._tested = operands[0].tested
         chosen = np.clip(np.asarray(operands.pop(0).array), 0, len(branches) - 1)
         first, *others = np.unique(chosen)
         results = self.run(branches[first], list(operands) if others else operands, site)
@@ -209,6 +252,10 @@ class _Interpreter:
         inputs = [cross(operands.pop(0), spec, True) for spec in params["in_specs"]]
         results = self.run(params["jaxpr"], inputs, dataclasses.replace(site, devices=devices))
         return [cross(results.pop(0), spec, False) for spec in params["out_specs"]]
+
+
+def _iteration(body: Any, *inputs: Array) -> list[Array]:
+    return evaluate(body, inputs, apply)
 
 
 def _row(stack: Array, index: Array) -> list[Array]:

@@ -50,10 +50,6 @@ ELEMENTWISE = (ADDITIONS | CASTS) | _names(
     "select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square tan "
     "tanh xor"
 )
-# The derivatives of these divide by the gaps between eigenvalues or singular values.
-SPECTRA = _names("eig eigh svd")
-# These give the largest or the smallest element of each segment, and an infinity for an empty one.
-SEGMENT_EXTREMES = _names("scatter-max scatter-min")
 # These run code that is not made of JAX's own primitives.
 KERNELS = _names("custom_partitioning ffi_call io_callback pallas_call pure_callback")
 
@@ -67,6 +63,11 @@ class Frame(NamedTuple):
     file: str
     line: int
     columns: tuple[int, int] | None
+
+    @property
+    def is_installed(self) -> bool:
+        """Whether the file belongs to an installed package, and so is hardly the user's own."""
+        return "-packages" in self.file
 
 
 def file_of(jaxpr: Any) -> str:

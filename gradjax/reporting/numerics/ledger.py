@@ -24,7 +24,8 @@ class Ledger:
         faults: All of them, by label and in the order of their birth.
         rejected: Those that gradjax has tested for being finite, with their routes.
         kernels: The names and sites of the operations that run foreign code.
-        spectra: The calls that take eigenvalues or singular values, as in `Site.call`.
+        steering: The NaNs that have ended a loop, or have failed a check.
+        failure: The message and the place of a check that has stopped the replay.
         huge_calls: For each call inside gradjax on huge floats, the largest magnitude in each.
     """
 
@@ -32,11 +33,11 @@ class Ledger:
         self.faults: dict[int, Fault] = {}
         self.rejected: Routes = {}
         self.kernels: dict[str, Site] = {}
-        self.spectra: set[int] = set()
+        self.steering: Routes = {}
+        self.failure: tuple[str, Site] | None = None
         self.huge_calls: list[list[float]] = []
         self.peaks = Peaks()
         self._layers = Layers()
-        self._last_empty_segment: Site | None = None
         self._mask = self._new(FaultKind.MASK)
 
     def argument(self, array: Any, path: str, is_parameter: bool) -> Value:
@@ -68,6 +69,7 @@ class Ledger:
             fault.mark(array, is_nan)
             labels = np.where(is_nan, np.float32(fault.label), labels)
         self._attach(value, np.asarray(labels), {}, Route.NONE)
+        value.written = site if site.frames else None
         return value
 
     def note_call(self, operands: Sequence[Value], site: Site) -> None:
@@ -98,10 +100,6 @@ class Ledger:
                 self.peaks.consider(result, site)
         if operation.name in jaxprs.KERNELS and site.owner != "gradjax":
             self.kernels.setdefault(operation.name, site)
-        if operation.name in jaxprs.SPECTRA:
-            self.spectra.add(site.call)
-        if operation.name in jaxprs.SEGMENT_EXTREMES:
-            self._note_empty_segment(operands, results[0], site)
         if operation.name == "is_finite" and site.owner == "gradjax":
             self.rejected = _merged([self.rejected, routes])
         if operation.is_primitive:
@@ -114,13 +112,6 @@ class Ledger:
         self.faults[fault.label] = fault
         return fault
 
-    def _note_empty_segment(self, operands: Sequence[Value], result: Value, site: Site) -> None:
-        """Each segment starts as an infinity, and keeps it if no finite element falls into it."""
-        start, _, elements = operands
-        if self._mask in result.faults and start.bad().all() and not elements.faults:
-            result.faults[self._mask] |= Route.EMPTY_SEGMENT
-            self._last_empty_segment = site
-
     def _explain(self, event: Event, routes: Routes, tested: Routes) -> None:
         """Finds the fault behind each element of a result that is not finite."""
         operation, operands, result, place, site = event
@@ -128,6 +119,7 @@ class Ledger:
         if operation.name not in blame.HAND_ON:
             step |= Route.COMPUTED
             step |= Route.PARAMETER if any(x.is_parameter for x in operands) else Route.NONE
+        result.written = next((x.written for x in reversed(operands) if x.written), None)
         result.is_all_bad = bool(result.bad().all())
         is_written = any(fault.kind <= FaultKind.WRITTEN_NAN for fault in routes)
         if blame.has_one_source(operation, operands) and not is_written:
@@ -137,11 +129,11 @@ class Ledger:
             if operation.name == "bitcast_convert_type" and tested:
                 labels[result.bad()] = max(fault.label for fault in tested)
             self._label_fresh(event, labels)
-            for fault, route in routes.items():
+            for fault in routes:
                 if operation.name == "select_n" and fault.kind <= FaultKind.WRITTEN_NAN:
                     self._label_selected(event, labels, fault)
                 elif operation.name not in blame.HAND_ON and fault.kind <= FaultKind.SPENT_MASK:
-                    self._label_used_mask(event, labels, fault, route)
+                    self._label_used_mask(event, labels, fault)
             passed_on = {fault: route | Route.COMPUTED for fault, route in tested.items()}
             self._attach(result, labels, passed_on | routes, step)
         if operation.name == "select_n":
@@ -178,15 +170,11 @@ class Ledger:
             fields = {"cause": "overflow", "is_unsquarable": True, "needed": norm}
             self._label_new(event, labels, own, FaultKind.BORN, **fields)
 
-    def _label_used_mask(self, event: Event, labels: np.ndarray, mask: Fault, route: Route) -> None:
+    def _label_used_mask(self, event: Event, labels: np.ndarray, mask: Fault) -> None:
         """A written infinity is no fault, but what arithmetic makes of it may be one."""
         is_nan = (labels == mask.label) & np.isnan(event.result.real())
         is_infinite = (labels == mask.label) & ~is_nan
-        fields = {
-            "argument": mask if mask.path else mask.argument,
-            "uses_mask": True,
-            "empty_segment": self._last_empty_segment if route & Route.EMPTY_SEGMENT else None,
-        }
+        fields = {"argument": mask if mask.path else mask.argument, "uses_mask": True}
         if births.multiplies_by_infinity(event):
             # A factor above 65504 becomes an infinite constant in fp16.
             cause = "overflow" if limit_of(event.result.array.dtype) < 1e5 else "invalid"

@@ -38,7 +38,7 @@ class Peaks:
 
     def consider(self, value: Value, site: Site) -> None:
         """Takes a result into account."""
-        if site.owner == USER and site.line:
+        if site.owner == USER and site.own_line:
             self._keep(site, value.array.dtype, masks.largest_unmasked(value))
 
     def highest(self, overflows: Sequence[Fault], first: Sequence[Fault]) -> tuple[Peak, ...]:
@@ -46,19 +46,19 @@ class Peaks:
         for fault in overflows:
             if fault.site and fault.owner == USER:
                 self._keep(fault.site, fault.dtype, fault.needed or np.inf)
-        leading = [fault.site.line for fault in first if fault.site]
+        leading = [fault.site.own_line for fault in first if fault.site]
         ranked = sorted(self._by_line.values(), key=share_of_limit, reverse=True)
         by_line = {line: self._by_line[line] for line in leading if line in self._by_line}
         by_line.update({(peak.file, peak.line): peak for peak in ranked})
         return tuple(by_line.values())[:_COUNT]
 
     def _keep(self, site: Site, dtype: Any, largest: float) -> None:
-        if site.line is None:
+        if site.own_line is None:
             return
-        known = self._by_line.get(site.line)
+        known = self._by_line.get(site.own_line)
         if known is None or largest / limit_of(dtype) > share_of_limit(known):
-            peak = Peak(*site.line, site.iteration, site.is_backward, np.dtype(dtype), largest)
-            self._by_line[site.line] = peak
+            peak = Peak(*site.own_line, site.iteration, site.is_backward, np.dtype(dtype), largest)
+            self._by_line[site.own_line] = peak
 
 
 def share_of_limit(peak: Peak) -> float:

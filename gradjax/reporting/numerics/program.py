@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 import sys
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -48,7 +47,7 @@ class Program:
         loss_scale: The largest one that the replay uses, if there is one.
         is_scale_restored: Whether that is the scale of an earlier call, which overflowed.
         devices: Those for a mesh that names none.
-        started: The time at which the check began.
+        has_new_streams: Whether NNX's random streams have moved on since a call that overflowed.
     """
 
     jaxpr: Any
@@ -59,7 +58,7 @@ class Program:
     loss_scale: float | None
     is_scale_restored: bool
     devices: Any
-    started: float
+    has_new_streams: bool
 
 
 class _Flat:
@@ -92,7 +91,6 @@ class _Flat:
 
 def trace(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
     """Traces `fn` on copies of its arguments."""
-    started = time.monotonic()
     names = _argument_names(fn, len(args))
     flat = _Flat((args, kwargs))
     paths = [(names[int(at)] if part == "0" else at, *rest) for part, at, *rest in flat.paths]
@@ -136,6 +134,7 @@ def trace(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
         )
     ]
     scales = [earlier_scales.get(id(x.scale), x.scale) for x in find((args, kwargs), LossScale)]
+    has_streams = any(path[-1] == "count" and (*path[:-1], "key") in paths for path in paths)
     shardings = [x.sharding for x in arrays if isinstance(x.sharding, NamedSharding)]
     return Program(
         jaxpr=jaxpr,
@@ -146,7 +145,7 @@ def trace(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
         loss_scale=max((float(np.max(np.asarray(scale))) for scale in scales), default=None),
         is_scale_restored=bool(earlier_scales),
         devices=[*(shardings[0].mesh.devices.flat if shardings else ()), *jax.devices()],
-        started=started,
+        has_new_streams=has_streams and any(np.any(guard.overflowed) for guard in old_guards),
     )
 
 

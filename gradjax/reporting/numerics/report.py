@@ -65,7 +65,7 @@ def of(verdict: Verdict) -> NumericsReport:
 
 def _origin(fault: Fault, backward: bool) -> Origin:
     site = fault.site if fault.path is None else None
-    file, line = site.line if site and site.line else (None, None)
+    file, line = site.own_line if site and site.own_line else (None, None)
     return Origin(
         cause=fault.cause,
         path=fault.path,

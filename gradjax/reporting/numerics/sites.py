@@ -26,7 +26,7 @@ class Source(NamedTuple):
     scopes: tuple[str, ...]
     phase: str | None
     call: int
-    calls_custom_vjp: bool
+    names: frozenset[str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,8 +40,7 @@ class Site:
         is_in_jax: Whether it is part of one of JAX's own jitted functions, such as `jnp.std`.
         follows_primal: Whether the equation before it came from the same call. An equation that
             prepares a derivative during the forward pass does.
-        calls_custom_vjp: Whether the user's line calls such a function, whose backward rule JAX
-            files under that line.
+        names: The functions of libraries that the line is in, and the primitive of its call.
     """
 
     frames: tuple[Frame, ...] = ()
@@ -53,20 +52,35 @@ class Site:
     is_in_jax: bool = False
     call: int = 0
     follows_primal: bool = False
-    calls_custom_vjp: bool = False
+    names: frozenset[str] = frozenset()
 
     @property
     def line(self) -> tuple[str, int] | None:
-        """The user's file and line."""
+        """The innermost file and line outside JAX and its frameworks."""
         return self.frames[0][:2] if self.frames else None
+
+    @property
+    def own_frames(self) -> tuple[Frame, ...]:
+        """The frames from the user's own line on, without those of an installed package."""
+        return tuple(frame for frame in self.frames if not frame.is_installed) or self.frames
+
+    @property
+    def own_line(self) -> tuple[str, int] | None:
+        """The user's own file and line."""
+        return self.own_frames[0][:2] if self.frames else None
+
+    @property
+    def may_write_failure(self) -> bool:
+        """Whether a NaN that is written here is a function of JAX's saying that it has failed."""
+        return self.is_in_jax or "jax.scipy" in self.names
 
     @property
     def is_backward(self) -> bool:
         """Whether this is the backward pass."""
         return self.phase == "backward"
 
-    def of(self, source: Source, follows_primal: bool) -> "Site":
-        """The site of an equation in the jaxpr that runs here."""
+    def of(self, source: Source, first: Source) -> "Site":
+        """The site of an equation in the jaxpr that runs here. `first` starts the same call."""
         # JAX caches its functions, so their equations may hold the lines of an earlier caller.
         is_stale = self.is_in_jax and bool(self.frames)
         is_new_line = bool(source.frames) and not is_stale
@@ -77,8 +91,8 @@ class Site:
             scopes=self.scopes + source.scopes,
             phase=source.phase or self.phase,
             call=source.call,
-            follows_primal=follows_primal,
-            calls_custom_vjp=source.calls_custom_vjp if is_new_line else self.calls_custom_vjp,
+            follows_primal=source is not first,
+            names=source.names | first.names | (frozenset() if is_new_line else self.names),
         )
 
     def inside(self, equation: Any) -> "Site":
@@ -103,10 +117,12 @@ def source_of(equation: Any) -> Source:
     calls = [(_author_of(call[0].co_filename), call) for call in jaxprs.frames(equation)]
     frames = tuple(jaxprs.frame_at(*call) for author, call in calls if author == USER)
     owner = next((author for author, _ in calls if author in (USER, *_OWNERS)), None)
-    in_jax = itertools.takewhile(lambda pair: pair[0] == "jax", calls)
-    calls_custom_vjp = any(code.co_qualname == "custom_vjp.__call__" for _, (code, _) in in_jax)
+    inside = [code for _, (code, _) in itertools.takewhile(lambda pair: pair[0] != USER, calls)]
+    names = {word for code in inside for word in code.co_qualname.split(".")}
+    names |= {equation.primitive.name, str(equation.params.get("name"))}
+    names |= {"jax.scipy" for code in inside if f"{os.sep}scipy{os.sep}" in code.co_filename}
     scopes, phase = jaxprs.name_stack(equation)
-    return Source(frames, owner, scopes, phase, jaxprs.call_of(equation), calls_custom_vjp)
+    return Source(frames, owner, scopes, phase, jaxprs.call_of(equation), frozenset(names))
 
 
 @functools.cache

@@ -2,12 +2,14 @@
 
 import linecache
 import os
+import re
 import textwrap
 from collections.abc import Sequence
 
 import numpy as np
 
 from gradjax.reporting.numerics import advice
+from gradjax.reporting.numerics.jaxprs import Frame
 from gradjax.reporting.numerics.peaks import Peak, share_of_limit
 from gradjax.reporting.numerics.sites import USER, Site
 from gradjax.reporting.numerics.values import Fault, FaultKind, Operand, limit_of
@@ -18,8 +20,12 @@ _MOST_LISTED = 3
 _IGNORE_LARGE_VALUES = ("tanh", "logistic", "erf", "select_n")
 _MAY_NOT_REPEAT = (
     "If the real step was not finite, the replay may differ from it. Pass the same batch and the "
-    "same random keys; the streams of an NNX model have moved on since. XLA also fuses operations, "
-    "and may then round or overflow differently."
+    "same random keys. XLA also fuses operations, and may then round or overflow differently."
+)
+_NEW_STREAMS = (
+    "The model's random streams have moved on since the step that overflowed, so this replay has "
+    "drawn other noise, such as another dropout mask. Check a copy from before that step, which "
+    "nnx.clone((model, optimizer)) makes."
 )
 
 
@@ -28,19 +34,29 @@ def of(verdict: Verdict) -> str:
     parts = [_recovered(fault, verdict) for fault in verdict.recovered[:_MOST_LISTED]]
     parts.append(_origin(verdict.origin, verdict) if verdict.origin else _no_origin(verdict))
     notes = []
-    if verdict.is_scale_restored:
-        notes.append(
-            f"This used the loss scale of the call that overflowed, {verdict.loss_scale:.10g}."
-        )
-    for name, site in verdict.kernels.items():
+    if verdict.program.is_scale_restored:
+        scale = verdict.program.loss_scale
+        notes.append(f"This used the loss scale of the call that overflowed, {scale:.10g}.")
+    for name, site in verdict.ledger.kernels.items():
         notes.append(f"The inside of {name} {_at(site)} is hidden, so it counts as one operation.")
     parts += [_wrapped(*notes), _peaks(verdict.peaks)]
     if verdict.origin is None:
-        parts.append(_wrapped(_MAY_NOT_REPEAT))
+        parts = [_wrapped(_NEW_STREAMS) * verdict.program.has_new_streams, *parts]
+        parts.append(_wrapped(_MAY_NOT_REPEAT) * (verdict.ledger.failure is None))
     return "\n\n".join(part for part in parts if part)
 
 
+def _failed_check(message: str, site: Site) -> str:
+    """JAX puts the traceback of a callback before its error."""
+    own = re.split(r"^[\w.]*Error: ", message, flags=re.MULTILINE)[-1].strip().partition("\n")[0]
+    return f'A check {_at(site)} stops the step: "{own}"'
+
+
 def _no_origin(verdict: Verdict) -> str:
+    places = [_at(f.site) for f in verdict.discarded if f.site and not f.site.is_in_jax]
+    if verdict.ledger.failure:
+        before = f"Before it, a NaN or an infinity is made {_listed(places)}." if places else ""
+        return _wrapped(_failed_check(*verdict.ledger.failure), before or "No NaN leads to it.")
     if verdict.is_dropped:
         return _wrapped(
             "The guard dropped this call as an overflow, but the replay cannot tell why."
@@ -52,7 +68,6 @@ def _no_origin(verdict: Verdict) -> str:
             f"What is not finite in {_listed(verdict.meant)} is a mask or a placeholder, or was "
             "handed through from an argument.",
         ]
-    places = [_at(f.site) for f in verdict.discarded if f.site and not f.site.is_in_jax]
     if verdict.deciding:
         fault, result = verdict.deciding
         made = f"is made {_at(fault.site or Site())}"
@@ -73,7 +88,7 @@ def _recovered(fault: Fault, verdict: Verdict) -> str:
     elif fault.absorbed_by in _IGNORE_LARGE_VALUES:
         outcome = f"becomes finite again in {fault.absorbed_by}, where its size may not matter."
     heading = _wrapped(f"An overflow in {fault.operation} {outcome}")
-    remedy = _wrapped(f"Try: {advice.for_overflow(fault, verdict.loss_scale)}")
+    remedy = _wrapped(f"Try: {advice.for_overflow(fault, verdict.program.loss_scale)}")
     return "\n\n".join([heading, _details(fault), remedy])
 
 
@@ -93,7 +108,11 @@ def _origin(fault: Fault, verdict: Verdict) -> str:
         sentences.append("No line of yours leads to it, so the replay cannot name one.")
     if verdict.reached:
         sentences.append(f"It reaches {_listed(verdict.reached)}.")
-    if verdict.is_dropped or not verdict.reached:
+    if verdict.ledger.failure:
+        sentences.append(_failed_check(*verdict.ledger.failure))
+    elif not verdict.reached and not verdict.is_dropped and fault in verdict.ledger.steering:
+        sentences.append("It ends a while loop, so the results are finite but mean nothing.")
+    elif verdict.is_dropped or not verdict.reached:
         sentences.append("gradjax rejects the outcome as not finite.")
     if fault.opaque and fault.opaque == fault.operation:
         sentences.append(
@@ -105,11 +124,10 @@ def _origin(fault: Fault, verdict: Verdict) -> str:
             "fault in there cannot be ruled out."
         )
     details = _input_details(fault, verdict.use) if fault.path else _details(fault)
-    if fault.empty_segment:
-        remedy = advice.for_empty_segment(_at(fault.empty_segment))
-    else:
-        remedy = advice.for_origin(fault, verdict)
-    return "\n\n".join([_wrapped(*sentences), details, _wrapped(f"Try: {remedy}")])
+    remedy = advice.for_origin(fault, verdict)
+    return "\n\n".join(
+        [_wrapped(*sentences), details, *[_wrapped(f"Try: {remedy}")] * bool(remedy)]
+    )
 
 
 def _what_happened(fault: Fault, verdict: Verdict) -> str:
@@ -123,7 +141,7 @@ def _what_happened(fault: Fault, verdict: Verdict) -> str:
         return f"The gradients are finite, but too large for the guard to square.{largest}"
     where = "in the backward pass" if verdict.backward else "in the forward pass"
     where = where if fault.owner == USER or verdict.backward else "here"
-    if fault.kind == FaultKind.WRITTEN_NAN and fault.site and fault.site.is_in_jax:
+    if fault.kind == FaultKind.WRITTEN_NAN and fault.site and fault.site.may_write_failure:
         return "A function of JAX's gives NaN here, to say that it has no result for its operands."
     if fault.kind == FaultKind.WRITTEN_NAN and fault.owner not in (USER, None):
         return "A NaN is written as a constant, to say that something is not valid."
@@ -141,6 +159,8 @@ def _details(fault: Fault) -> str:
     rows = _source(site)
     if fault.is_unsquarable:
         return "\n".join([*rows, _row("norm", _number(fault.needed or np.inf))])
+    if fault.written:
+        rows += [_row("written at", ""), *_underlined(fault.written.own_frames[0])]
     if fault.layer:
         rows.append(_row("layer" if site.scopes else "after", fault.layer))
     if site.iteration:
@@ -164,10 +184,18 @@ def _input_details(fault: Fault, use: Fault | None) -> str:
 
 
 def _source(site: Site) -> list[str]:
-    """The user's line with the expression underlined, and the lines that call it."""
+    """The user's line, the lines that call it, and the line of an installed package under it."""
     if not site.frames:
         return []
-    frame, *callers = site.frames
+    frame, *callers = site.own_frames
+    places = dict.fromkeys(_place(c.file, c.line) for c in callers if c[:2] != frame[:2])
+    rows = _underlined(frame) + [_row("called at", place) for place in list(places)[:_MOST_LISTED]]
+    if frame != site.frames[0]:
+        rows += [_row("inside", ""), *_underlined(site.frames[0])]
+    return rows
+
+
+def _underlined(frame: Frame) -> list[str]:
     rows = [f"  {_place(frame.file, frame.line)}"]
     line = linecache.getline(frame.file, frame.line).rstrip()
     if line:
@@ -177,8 +205,7 @@ def _source(site: Site) -> list[str]:
         start, end = (len(line.encode()[:at].decode(errors="ignore")) for at in frame.columns)
         indent = len(line) - len(line.lstrip())
         rows.append("    " + " " * (start - indent) + "^" * (end - start))
-    places = dict.fromkeys(_place(c.file, c.line) for c in callers if c[:2] != frame[:2])
-    return rows + [_row("called at", place) for place in list(places)[:_MOST_LISTED]]
+    return rows
 
 
 def _operand(operand: Operand) -> str:
@@ -235,7 +262,7 @@ def _place(file: str, line: int) -> str:
 
 
 def _at(site: Site) -> str:
-    return f"at {_place(*site.line)}" if site.line else "in a library"
+    return f"at {_place(*site.own_line)}" if site.own_line else "in a library"
 
 
 def _listed(names: Sequence[str]) -> str:

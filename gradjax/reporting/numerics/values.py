@@ -42,14 +42,12 @@ class Route(enum.IntFlag):
         COMPUTED: Arithmetic, as opposed to being handed on.
         BACKWARD: An operation of the backward pass.
         PARAMETER: Arithmetic with a parameter or one of its moments.
-        EMPTY_SEGMENT: A maximum or minimum that gave this infinity for an empty segment.
     """
 
     NONE = 0
     COMPUTED = 1
     BACKWARD = 2
     PARAMETER = 4
-    EMPTY_SEGMENT = 8
 
 
 class Operand(NamedTuple):
@@ -79,7 +77,7 @@ class Fault:
         argument: The fault of an argument, if this one only makes use of that.
         needed: For an overflow, the largest magnitude in a wider dtype, if that is known.
         uses_mask: Whether an operation made it of a mask's infinity.
-        empty_segment: If that infinity stands for an empty segment, the place where it was given.
+        written: The place where that infinity was written.
         is_parameter: Whether the argument that held it seems to be a parameter.
         is_unsquarable: Whether it stands for finite gradients that the guard cannot square.
         is_used_forward: Whether the forward pass went on with it.
@@ -105,7 +103,7 @@ class Fault:
     argument: "Fault | None" = None
     needed: float | None = None
     uses_mask: bool = False
-    empty_segment: Site | None = None
+    written: Site | None = None
     is_parameter: bool = False
     is_unsquarable: bool = False
     is_used_forward: bool = False
@@ -177,6 +175,7 @@ class Value:
         parameter: When the nearest parameter before it was used, and its path.
         is_parameter: Whether it is that parameter, apart from its shape and dtype.
         is_gradient: Whether the backward pass made it.
+        written: If it holds an infinity that was written as a constant, the place of that.
     """
 
     array: Any
@@ -189,6 +188,7 @@ class Value:
     parameter: tuple[int, str] | None = None
     is_parameter: bool = False
     is_gradient: bool = False
+    written: Site | None = None
 
     @property
     def is_float(self) -> bool:

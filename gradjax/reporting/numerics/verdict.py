@@ -13,7 +13,7 @@ from gradjax.reporting.numerics import jaxprs
 from gradjax.reporting.numerics.ledger import Ledger
 from gradjax.reporting.numerics.peaks import Peak
 from gradjax.reporting.numerics.program import Program
-from gradjax.reporting.numerics.sites import USER, Site
+from gradjax.reporting.numerics.sites import USER
 from gradjax.reporting.numerics.values import Fault, FaultKind, Route, Routes, Value
 
 
@@ -41,7 +41,6 @@ class Verdict:
         deciding: The earliest NaN that went into an integer or boolean result, and that result.
         meant: The paths of the results that hold a mask, a placeholder or an argument's NaN.
         largest_leaves: Of gradients that are too large to square, the largest or its candidates.
-        takes_spectrum: Whether the origin belongs to a call for eigenvalues or singular values.
     """
 
     origin: Fault | None
@@ -55,20 +54,21 @@ class Verdict:
     deciding: tuple[Fault, str] | None
     meant: list[str]
     largest_leaves: list[str]
-    takes_spectrum: bool
     peaks: tuple[Peak, ...]
-    kernels: dict[str, Site]
-    loss_scale: float | None
-    is_scale_restored: bool
+    ledger: Ledger
+    program: Program
 
 
 def judge(program: Program, ledger: Ledger, results: Sequence[Value]) -> Verdict:
     """Reads the record of a replay."""
     count = len(program.result_paths)
-    guards = jax.tree.unflatten(program.new_guards, [np.asarray(x.array) for x in results[count:]])
+    arrays = [np.asarray(value.array) for value in results[count:]]
+    guards = [] if ledger.failure else jax.tree.unflatten(program.new_guards, arrays)
     dropping = [guard for guard in guards if _has_dropped(guard, program.old_guards)]
-    named = list(zip(program.result_paths, results[:count], strict=True))
+    named = list(zip(program.result_paths, results, strict=False))
     arrivals = _arrivals(named, ledger.rejected, bool(dropping))
+    steering = [item for item in ledger.steering.items() if item[0].kind > FaultKind.SPENT_MASK]
+    arrivals = arrivals or [_Arrival(fault, route) for fault, route in steering]
 
     for fault, route, _ in arrivals:
         # To be a result is a use too, though no later operation has seen it.
@@ -99,11 +99,9 @@ def judge(program: Program, ledger: Ledger, results: Sequence[Value]) -> Verdict
         deciding=min(_deciding(named), key=lambda pair: pair[0].number, default=None),
         meant=[path for path, value in named if value.faults],
         largest_leaves=_largest_leaves(dropping, program, ledger) if is_unsquarable else [],
-        takes_spectrum=bool(origin and origin.site and origin.site.call in ledger.spectra),
         peaks=ledger.peaks.highest(overflows, first=recovered),
-        kernels=ledger.kernels,
-        loss_scale=program.loss_scale,
-        is_scale_restored=program.is_scale_restored,
+        ledger=ledger,
+        program=program,
     )
 
 
@@ -156,7 +154,7 @@ def _spoils(fault: Fault, route: Route, result: Value) -> bool:
         return False
     if fault.kind == FaultKind.WRITTEN_NAN:
         # JAX's own functions write a NaN to say that they have failed.
-        is_failure = fault.site is not None and fault.site.is_in_jax
+        is_failure = fault.site is not None and fault.site.may_write_failure
         return not fault.is_internal(route) and (is_failure or bool(route & Route.COMPUTED))
     if fault.kind == FaultKind.SPENT_MASK:
         if fault.is_internal(route):
@@ -198,7 +196,8 @@ def _root(fault: Fault, faults: Sequence[Fault]) -> Fault:
             continue
         is_alike = np.array_equal(earlier.elements, fault.elements)
         is_repeated = site.phase == "recomputed" and earlier.operation == fault.operation
-        is_trap = is_derivative and earlier.discarded_at is not None and earlier.path is None
+        has_no_value = earlier.discarded_at is not None or other.frames[0] == site.frames[0]
+        is_trap = is_derivative and has_no_value and earlier.path is None
         if (is_repeated and is_alike) or (is_trap and _overlap(earlier, fault)):
             return earlier
     return fault
