@@ -10,6 +10,7 @@ nav:
   - Metrics: metrics.md
   - Spikes: spikes.md
   - When a run goes wrong: when-a-run-goes-wrong.md
+  - Activations and attention logits: activations.md
   - Finding where a NaN is born: check-numerics.md
   - Checkpoints: checkpoints.md
   - Balancing losses: balancing-losses.md

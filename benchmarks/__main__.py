@@ -34,7 +34,7 @@ PARTS = {
     "activations": activations.report,
     "explain": explaining.report,
     "compile": compiling.report,
-    "trace": host.report,
+    "host": host.report,
     "scaling": growth.report,
     "step": training_step.report,
     "monitor": monitoring.report,

@@ -2,8 +2,9 @@
 
 import argparse
 import functools
-import time
-from collections.abc import Callable
+import itertools
+import statistics
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from flax import nnx
 import gradjax
 from benchmarks import trees
 from benchmarks.jax_cases import ADAMW, CHAIN, OPTAX_CHAIN, flax_state
-from benchmarks.timing import row, start_table
+from benchmarks.timing import Contender, clock, row, start_table
 
 OPTAX_GUARD = optax.apply_if_finite(OPTAX_CHAIN, 100)
 OPTAX_BATCH = optax.apply_if_finite(optax.MultiSteps(OPTAX_CHAIN, 4), 100)
@@ -50,36 +51,42 @@ Case = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
 def report(args: argparse.Namespace) -> None:
-    for name in ["tiny"] if args.quick else ["gpt2-25m", "experts"]:
-        params = jax.eval_shape(functools.partial(trees.fill, trees.TREES[name], "float32", 0))
-        count = len(jax.tree.leaves(params))
-        start_table(
-            f"Seconds to trace an update of {count} leaves", ["", "gradjax", "optax", "ratio"]
-        )
-        for who, (ours, theirs) in PAIRS.items():
-            _compare(who, _train_state(ours, params, True), _train_state(theirs, params, False))
-        guarded = gradjax.skip_nonfinite(CHAIN)
-        _compare("the clip in plain optax", _plain(guarded, params), _plain(OPTAX_GUARD, params))
-        _compare(
-            "the clip in NNX", _in_nnx(guarded, params, True), _in_nnx(OPTAX_GUARD, params, False)
-        )
-        halves = jax.eval_shape(lambda tree: optax.tree.cast(tree, jnp.bfloat16), params)
-        _compare(
-            "the clip on bf16 weights",
-            _train_state(CHAIN, halves, True),
-            _train_state(OPTAX_GUARD, halves, False),
-        )
-        _compare("value_and_grad", *_gradients(params))
+    # On the tiny tree, a compiled call is nearly all the host's work.
+    tables = [("ms for a call", "tiny", _calling), ("Seconds to trace", "experts", _tracing)]
+    for title, name, measure in tables:
+        shapes = trees.TREES["tiny" if args.quick else name]
+        params = jax.eval_shape(functools.partial(trees.fill, shapes, "float32", 0))
+        start_table(f"{title}, with {len(shapes)} leaves", ["", "gradjax", "optax", "ratio"])
+        for who, *cases in itertools.islice(_comparisons(params), 1 if args.quick else None):
+            ours, theirs = (measure(*case) for case in cases)
+            row([who, *(f"{figure:.3g}" for figure in (ours, theirs, ours / theirs))])
 
 
-def _compare(who: str, ours: Case, theirs: Case) -> None:
-    seconds = []
-    for step, arguments in (ours, theirs):
-        jax.clear_caches()
-        started = time.perf_counter()
-        jax.jit(step).trace(*arguments)
-        seconds.append(time.perf_counter() - started)
-    row([who, *(f"{own:.2f}" for own in [*seconds, seconds[0] / seconds[1]])])
+def _comparisons(params: Any) -> Iterator[tuple[str, Case, Case]]:
+    for who, (ours, theirs) in PAIRS.items():
+        yield who, _train_state(ours, params, True), _train_state(theirs, params, False)
+    guarded = gradjax.skip_nonfinite(CHAIN)
+    halves = jax.eval_shape(lambda tree: optax.tree.cast(tree, jnp.bfloat16), params)
+    yield "a clip in plain optax", _plain(guarded, params), _plain(OPTAX_GUARD, params)
+    yield "a clip in NNX", _in_nnx(guarded, params, True), _in_nnx(OPTAX_GUARD, params, False)
+    yield (
+        "bf16 weights",
+        _train_state(CHAIN, halves, True),
+        _train_state(OPTAX_GUARD, halves, False),
+    )
+    yield "value_and_grad", *_gradients(params)
+
+
+def _tracing(step: Callable[..., Any], arguments: tuple[Any, ...]) -> float:
+    jax.clear_caches()
+    return clock(Contender(lambda: jax.jit(step).trace(*arguments)))
+
+
+def _calling(step: Callable[..., Any], arguments: tuple[Any, ...]) -> float:
+    arrays = jax.tree.map(lambda shape: jnp.ones(shape.shape, shape.dtype), arguments)
+    jitted = jax.jit(step)
+    contender = Contender(lambda: jax.block_until_ready(jitted(*arrays)))
+    return 1e3 * statistics.median(clock(contender) for _ in range(200))
 
 
 def _train_state(tx: optax.GradientTransformation, params: Any, is_ours: bool) -> Case:

@@ -13,12 +13,7 @@ from gradjax.core import fp8
 from gradjax.core.gradient_stats import GradientStats, has_no_weight
 from gradjax.core.loss_scale import scale_growth
 from gradjax.core.states import map_nodes
-from gradjax.core.trees import (
-    Tree,
-    name_of,
-    named_leaves,
-    with_leaves,
-)
+from gradjax.core.trees import Tree, name_of, named_leaves, with_leaves
 from gradjax.nnx.gradients import is_fp8
 from gradjax.nnx.layer import NormalizerStat
 from gradjax.pipeline.branching import select

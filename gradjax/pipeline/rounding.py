@@ -9,13 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradjax.core.numerics import widen
-from gradjax.core.trees import (
-    Leaves,
-    Tree,
-    gradients,
-    has_16_bits,
-    with_leaves,
-)
+from gradjax.core.trees import Leaves, Tree, gradients, has_16_bits, with_leaves
 from gradjax.pipeline.call import Call
 from gradjax.pipeline.pipeline import Stages
 

@@ -8,7 +8,8 @@ import numpy as np
 from gradjax.reporting.finding import Finding
 from gradjax.reporting.history import History
 
-# Rows that lie within this many steps count by their median, so that one odd batch is no alarm.
+# Rows within this many steps, or a tenth of a shorter history, count by their median. So one odd
+# batch is no alarm.
 _STEPS_OF_A_LEVEL = 20
 # Neither logits nor activations are a worry below this.
 _LARGE = 100.0
@@ -27,10 +28,10 @@ class _Levels(NamedTuple):
     values: np.ndarray
 
     @classmethod
-    def of(cls, history: History, values: np.ndarray) -> "_Levels":
-        rows = np.flatnonzero(history.is_current & ~np.isnan(values))
+    def of(cls, history: History, values: np.ndarray, rows: np.ndarray) -> "_Levels":
         steps = history.steps[rows]
-        starts = np.unique((steps - steps[-1] - 1) // _STEPS_OF_A_LEVEL, return_index=True)[1]
+        width = np.clip(np.ptp(steps) // 10, 1, _STEPS_OF_A_LEVEL)
+        starts = np.unique((steps - steps[-1] - 1) // width, return_index=True)[1]
         medians = [np.median(part) for part in np.split(values[rows], starts[1:])]
         return cls(rows[starts], steps[starts], np.array(medians))
 
@@ -102,13 +103,16 @@ def _troubled(
     history: History, keys: dict[str, str], rule: _Rule
 ) -> list[tuple[str, int, _Levels]]:
     """The layers that the rule finds, the largest first, each with the row at which it began."""
+    # The figures of a batch that was dropped say more about it than about the model.
+    is_applied = history.is_current & ~history.overflows & ~history.spikes
     found = []
     for layer, key in keys.items():
         with np.errstate(divide="ignore"):
             sizes = _LARGEST_FLOAT16 / history[key] if "headroom/" in key else history[key]
-        if not (sizes[history.is_current] > _LARGE).any():
+        rows = np.flatnonzero(is_applied & ~np.isnan(sizes))
+        if not (sizes[rows] > _LARGE).any():
             continue
-        levels = _Levels.of(history, sizes)
+        levels = _Levels.of(history, sizes, rows)
         if levels.values[-1] > _LARGE and (usual := rule(levels)) is not None:
             found.append((layer, levels.onset(usual), levels))
     return sorted(found, key=lambda own: -own[2].values[-1])

@@ -63,6 +63,13 @@ def test_logits_count_once_they_have_passed_100_and_quadrupled():
         assert found_in(attention_logit__a=healthy) == []
 
 
+def test_a_few_rows_are_enough_and_a_dropped_batch_does_not_count():
+    history = [{"attention_logit/a": size, "dropped": False} for size in (10, 20, 150)]
+    assert gradjax.findings(NO_INCIDENTS, history=history)[0][:2] == ("attention_logits", 3)
+    history[-1]["dropped"] = True
+    assert gradjax.findings(NO_INCIDENTS, history=history) == []
+
+
 def test_activations_count_by_their_growth():
     assert found_in(activation_max__a=growing(3, 40))[0][::2] == ("activations", ("a",))
     from_zero = 1e-3 * (STEPS - 1) ** 2
