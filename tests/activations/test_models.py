@@ -173,6 +173,13 @@ def test_scanned_layers_and_an_rnn_in_nnx():
     )
 
 
+def test_a_product_in_fp8_gets_no_key():
+    model = nn.Sequential([nn.Dense(4, dot_general_cls=nn.Fp8DirectDotGeneralOp), nn.Dense(1)])
+    stats = gradjax.activation_stats(lambda variables, x: model.apply(variables, x).sum())
+    weights = {key.partition("/")[2] for key in stats(model.init(KEY, X), X, state=None)}
+    assert weights == {"params/layers_1/kernel"}
+
+
 def test_the_function_for_parameters_refuses_an_nnx_model():
     with pytest.raises(ValueError, match=r"gradjax\.nnx"):
         gradjax.activation_stats(print)(nnx.Linear(1, 1, rngs=nnx.Rngs(0)), X, state=None)

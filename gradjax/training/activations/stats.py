@@ -15,7 +15,7 @@ from gradjax.core.jaxprs import NO_MARKS
 from gradjax.core.loss_scale import scale_in
 from gradjax.core.numerics import divide, float32
 from gradjax.core.sharding import collectives, types
-from gradjax.core.trees import FP8_COLLECTION, Tree, name_of, named_leaves
+from gradjax.core.trees import Tree, name_of, named_leaves
 from gradjax.training import normalizer, outputs
 from gradjax.training.activations.rewriting import (
     ByTap,
@@ -136,7 +136,8 @@ def _figures(
         raise ValueError(
             "loss_fn has no product, convolution or lookup of its batch with a parameter that can "
             "be measured. Pass the weights as params and the data as batch, and do not close over "
-            "them. Replace a while_loop around the layers by a scan."
+            "them. It cannot look into a while_loop, or at weights that are concatenated first, as "
+            "those of Linen's OptimizedLSTMCell are. Use a scan, and LSTMCell."
         )
 
     def run(probes: ByTap, reports: Any) -> tuple[Array, ByTap]:
@@ -171,8 +172,7 @@ def _traced(loss_of: Any, reports: Any, params: Tree, data: Tree) -> tuple[Any, 
     unknown = NO_MARKS if marks else DATA
     for path, leaf in named_leaves(params):
         if _is_array(leaf):
-            is_weight = FP8_COLLECTION not in path
-            marks[id(leaf)] = frozenset([Weight(path, leaf.size)] * is_weight)
+            marks[id(leaf)] = frozenset({Weight(path, leaf.size)})
     return closed, Taps(closed.jaxpr, [], [marks.get(id(x), unknown) for x in closed.consts])
 
 

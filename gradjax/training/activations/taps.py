@@ -8,6 +8,8 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
+import jax.numpy as jnp
+
 from gradjax.core import jaxprs
 from gradjax.core.jaxprs import NO_MARKS, Marks, Scope, joined, name_of
 from gradjax.core.sharding import types
@@ -130,6 +132,8 @@ class Taps:
         def tapped(weight: Weight | None) -> Marks:
             if weight is None:
                 return DATA
+            if not _is_plain(equation):
+                self._hidden.add(weight.path)
             tap = self._found[site] = Tap(site, weight, False, equation, scope)
             return DATA | {_After(weight, name not in _TAKE_A_PART), _Step("product", tap)}
 
@@ -193,6 +197,13 @@ def _takes_rows(equation: Any) -> bool:
     """Whether it looks rows up in a table, and does not choose whole matrices, as of experts."""
     *leading, last = equation.params["slice_sizes"]
     return all(size == 1 for size in leading) and last in (1, equation.invars[0].aval.shape[-1])
+
+
+def _is_plain(equation: Any) -> bool:
+    """Whether the result is an activation. One of fp8 or integers still lacks its scale."""
+    values = [*equation.invars[:1], *equation.outvars]
+    dtypes = [value.aval.dtype for value in values]
+    return all(jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize > 1 for dtype in dtypes)
 
 
 def _is_opaque(equation: Any) -> bool:
