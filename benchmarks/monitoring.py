@@ -20,7 +20,9 @@ INIT_SCALE = 256.0
 
 def report(args: argparse.Namespace) -> None:
     task = MODELS[args.models[0]]()
-    grad_fn = gradjax.value_and_grad(task.loss_fn, microbatches=task.microbatches)
+    grad_fn = gradjax.value_and_grad(
+        task.loss_fn, microbatches=task.microbatches, weight_fn=task.weight_fn
+    )
 
     def update(tx: Any, carry: tuple, grads: Any, stats: gradjax.GradientStats) -> tuple:
         params, state = carry

@@ -69,8 +69,7 @@ class _Flat:
         self._items = [item for _, item in items]
         # One split of all objects keeps the variables that they share.
         objects = {place: item for place, item in enumerate(self._items) if _is_nnx(item)}
-        self._nnx: Any = sys.modules.get("flax.nnx")
-        self._graph, state = self._nnx.split(objects) if objects else (False, {})
+        self._graph, state = _nnx().split(objects) if objects else (False, None)
         variables, self._state_structure = jax.tree.flatten_with_path(state)
         self._places = [place for place, (path, item) in enumerate(items) if _is_traced(path, item)]
         self.arrays = [self._items[place] for place in self._places]
@@ -83,7 +82,7 @@ class _Flat:
     def rebuilt(self, arrays: Sequence[Any]) -> tuple[Any, dict[int, Any]]:
         """A copy of the tree around other arrays, and the NNX objects in that copy."""
         state = jax.tree.unflatten(self._state_structure, arrays[len(self._places) :])
-        objects = self._nnx.merge(self._graph, state, copy=True) if self._graph else {}
+        objects = _nnx().merge(self._graph, state, copy=True) if self._graph else {}
         new = {**dict(zip(self._places, arrays, strict=False)), **objects}
         items = [new.get(place, item) for place, item in enumerate(self._items)]
         return jax.tree.unflatten(self._structure, items), objects
@@ -147,6 +146,11 @@ def trace(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
         devices=[*(shardings[0].mesh.devices.flat if shardings else ()), *jax.devices()],
         has_new_streams=has_streams and any(np.any(guard.overflowed) for guard in old_guards),
     )
+
+
+def _nnx() -> Any:
+    """Flax's NNX, which a program with its objects has loaded."""
+    return sys.modules["flax.nnx"]
 
 
 def _is_nnx(node: Any) -> bool:
