@@ -91,7 +91,7 @@ def test_benchmarks(capsys, monkeypatch):
     # The benchmark clears JAX's caches to time compiling, which would slow all later tests down.
     monkeypatch.setattr("jax.clear_caches", lambda: None)
     benchmark(["--quick"])
-    assert capsys.readouterr().out.count("###") == 10
+    assert capsys.readouterr().out.count("###") == 14
 
 
 def test_a_ratio_counts_a_rare_costly_call_and_not_a_disturbed_one():

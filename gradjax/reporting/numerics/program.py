@@ -69,6 +69,7 @@ class _Flat:
         self._items = [item for _, item in items]
         # One split of all objects keeps the variables that they share.
         objects = {place: item for place, item in enumerate(self._items) if _is_nnx(item)}
+        self._graph: Any
         self._graph, state = _nnx().split(objects) if objects else (False, None)
         variables, self._state_structure = jax.tree.flatten_with_path(state)
         self._places = [place for place, (path, item) in enumerate(items) if _is_traced(path, item)]
