@@ -319,6 +319,14 @@ def test_a_check_in_the_program_does_not_stop_the_report(name):
     assert "All results are finite" in text_of(healthy(fn, np.float32([1, 4])))
 
 
+def test_a_check_that_fails_late_in_a_loop_is_not_blamed_on_an_earlier_nan():
+    def fn(x):
+        start = lax.cond(jnp.isnan(jnp.sqrt(x)), lambda: 0, lambda: 1)
+        return lax.while_loop(lambda i: i < 99, lambda i: CHECKS["equinox"](i + 1, i > 50), start)
+
+    assert "the solver has failed" in text_of(healthy(fn, -1.0))
+
+
 def test_the_line_and_the_peaks_are_the_users_and_not_an_installed_packages():
     package = {"jnp": jnp}
     source = "def inner(x): return jnp.log(9 * x)\ndef outer(x): return inner(x)"

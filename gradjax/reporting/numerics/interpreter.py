@@ -60,7 +60,7 @@ class _Interpreter:
     def __init__(self, ledger: Ledger, program: Program) -> None:
         self.ledger = ledger
         self._iterations: collections.Counter[Any] = collections.Counter()
-        # The faults behind the condition of the latest branch, which may lead to an error.
+        # The faults behind the conditions of the branches that are being run.
         self._tested: Routes = {}
         self._devices = program.devices
         self._is_on_one_device = len(program.devices) == jax.device_count()
@@ -208,20 +208,25 @@ class _Interpreter:
         if self._iterations[body] <= _EXACT_ITERATIONS or not is_plain:
             return []
         iteration = Operation("body", _iteration, (body,), site.devices)
-        pairs = list(zip(carry, iteration([x.array for x in fixed + carry]), strict=True))
+        try:
+            pairs = list(zip(carry, iteration([x.array for x in fixed + carry]), strict=True))
+        except (jax.errors.JaxRuntimeError, ValueError):
+            return []  # A check in the body has failed.
         if any(old.is_float and (old.bad() != Value(new).bad()).any() for old, new in pairs):
             return []
         return [dataclasses.replace(old, array=new, is_constant=False) for old, new in pairs]
 
     def _cond(self, equation: Any, operands: list[Value], site: Site) -> list[Value]:
         branches = equation.params["branches"]
-        self._tested = operands[0].tested
+        outer_tested = self._tested
+        self._tested = outer_tested | operands[0].tested
         chosen = np.clip(np.asarray(operands.pop(0).array), 0, len(branches) - 1)
         first, *others = np.unique(chosen)
         results = self.run(branches[first], list(operands) if others else operands, site)
         for index in others:
             own = self.run(branches[index], list(operands), site)
             results = self._where(chosen == index, own, results, site)
+        self._tested = outer_tested
         return results
 
     def _where(self, flags: Any, new: list[Value], old: list[Value], site: Site) -> list[Value]:
