@@ -23,6 +23,7 @@ from gradjax.core.norms.measurement import measure
 from gradjax.core.norms.rows import Rows, whole_leaves
 from gradjax.core.optax_states import with_extra_args
 from gradjax.core.registry import declare
+from gradjax.core.sharding import types
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.states import Node, as_declared, declared_kind, find, outermost, read, walk
 from gradjax.core.trees import Path, Tree, apply_updates, gradients
@@ -130,8 +131,9 @@ class Pipeline:
         rows_of = functools.partial(self._rows_to_measure, state)
         if self._outer_stages:
             rows = None if self.accumulator else rows_of(call.grads)
-            if self.guard and (call.axes or call.is_split):
-                # To name the leaves that overflow, the guard would else branch to a collective.
+            if self.guard and (call.axes or call.is_split or types.has_explicit_axes()):
+                # To name the leaves that overflow, the guard would else need a branch. That would
+                # hold a collective, and a `vmap` over an Explicit axis could not batch it.
                 rows = rows or whole_leaves(gradients(call.grads))
             measured = measure(gradients(call.grads), call.layout.axes(call.grads), rows)
             call = call.with_measurement(measured)
