@@ -66,7 +66,8 @@ def gradient_table(grads: Tree, params: Tree = None, *, state: Tree) -> str:
     lines = [
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
     ]
-    return "\n".join([*lines, f"global norm {global_norm(grads):.3g}, loss scale {scale:g}"])
+    whole = sum(norm**2 for norm in norms.values()) ** 0.5
+    return "\n".join([*lines, f"global norm {whole:.3g}, loss scale {scale:g}"])
 
 
 @jax.jit
