@@ -13,6 +13,7 @@ from gradjax.core import checks
 from gradjax.core.trees import Scalar, Tree
 
 LARGEST_COUNT = 2**31 - 1
+LARGEST_FLOAT16 = float(jnp.finfo(jnp.float16).max)
 # Stands for "no threshold yet", so that a healthy state holds only finite numbers.
 NO_THRESHOLD = float(jnp.finfo(jnp.float32).max)
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradjax.core.numerics import LARGEST_FLOAT16
 from gradjax.reporting.finding import Finding
 from gradjax.reporting.history import History
 
@@ -16,7 +17,6 @@ _LARGE = 100.0
 # A level still counts as usual up to this many times the lowest.
 _USUAL = 1.5
 _LEAST_HEADROOM = 4.0
-_LARGEST_FLOAT16 = float(np.finfo(np.float16).max)
 _MOST_LAYERS = 3
 
 
@@ -95,7 +95,7 @@ def _runaway_activations(levels: _Levels) -> float | None:
 
 
 def _near_overflow(levels: _Levels) -> float | None:
-    limit = _LARGEST_FLOAT16 / _LEAST_HEADROOM
+    limit = LARGEST_FLOAT16 / _LEAST_HEADROOM
     return limit if levels.values[-1] > limit else None
 
 
@@ -108,7 +108,7 @@ def _troubled(
     found = []
     for layer, key in keys.items():
         with np.errstate(divide="ignore"):
-            sizes = _LARGEST_FLOAT16 / history[key] if "headroom/" in key else history[key]
+            sizes = LARGEST_FLOAT16 / history[key] if "headroom/" in key else history[key]
         rows = np.flatnonzero(is_applied & ~np.isnan(sizes))
         if not (sizes[rows] > _LARGE).any():
             continue

@@ -13,7 +13,7 @@ from jax import Array
 from gradjax.core import checks
 from gradjax.core.jaxprs import NO_MARKS
 from gradjax.core.loss_scale import scale_in
-from gradjax.core.numerics import divide, float32
+from gradjax.core.numerics import LARGEST_FLOAT16, divide, float32
 from gradjax.core.sharding import collectives, types
 from gradjax.core.trees import Tree, name_of, named_leaves
 from gradjax.training import normalizer, outputs
@@ -26,8 +26,6 @@ from gradjax.training.activations.rewriting import (
 )
 from gradjax.training.activations.taps import DATA, Tap, Taps, Weight
 from gradjax.training.gradients import check_params
-
-_LARGEST_FLOAT16 = float(jnp.finfo(jnp.float16).max)
 
 
 def activation_stats(
@@ -173,7 +171,7 @@ def _traced(loss_of: Any, reports: Any, params: Tree, data: Tree) -> tuple[Any, 
     for path, leaf in named_leaves(params):
         if _is_array(leaf):
             marks[id(leaf)] = frozenset({Weight(path, leaf.size)})
-    return closed, Taps(closed.jaxpr, [], [marks.get(id(x), unknown) for x in closed.consts])
+    return closed, Taps(closed.jaxpr, [marks.get(id(x), unknown) for x in closed.consts])
 
 
 def _by_weight(
@@ -208,7 +206,7 @@ def _by_weight(
         if halves and not is_attention:
             passes = [forward, backward] if has_gradients else [forward]
             peaks = [merged(measurements, halves)[0] for measurements in passes]
-            own["headroom"] = _LARGEST_FLOAT16 / jnp.max(jnp.stack(peaks), 0, initial=0)
+            own["headroom"] = LARGEST_FLOAT16 / jnp.max(jnp.stack(peaks), 0, initial=0)
         names = [name_of((*path, *map(str, layer))) for layer in np.ndindex(layers)]
         figures |= {tuple(f"{key}/{name}" for name in names): own[key] for key in own}
     return figures

@@ -96,13 +96,13 @@ class Tap:
 
 
 class Taps:
-    """The taps of one jaxpr, given the marks of its inputs and constants."""
+    """The taps of one jaxpr that has no inputs, given the marks of its constants."""
 
-    def __init__(self, jaxpr: Any, inputs: list[Marks], constants: list[Marks]) -> None:
+    def __init__(self, jaxpr: Any, constants: list[Marks]) -> None:
         self._found: dict[tuple[int, ...], Tap] = {}
         self._hidden: set[Path] = set()
         self._shares_activations = False
-        jaxprs.follow(jaxpr, inputs, self._rule, constants, _row_rule)
+        jaxprs.follow(jaxpr, [], self._rule, constants, _row_rule)
 
     def visible(self) -> list[Tap]:
         """The taps of those weights whose uses can all be measured."""
