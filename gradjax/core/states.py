@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
@@ -25,7 +26,7 @@ class Node:
         path: Its position in the whole tree.
         source: The state as it stands there.
         fields: The children of `source`.
-        outer: The nodes around it, outermost first.
+        around: Weak references to the nodes around it. A cycle would keep its arrays alive.
         view: What `state` does to each array.
         inside: The nodes directly in it, a chain in its order.
     """
@@ -34,7 +35,7 @@ class Node:
     kind: Kind
     source: Any
     fields: dict[str, Any]
-    outer: tuple["Node", ...]
+    around: tuple[Any, ...]
     view: Callable[[Any], Any]
     inside: list["Node"] = dataclasses.field(default_factory=list)
 
@@ -42,6 +43,11 @@ class Node:
     def state(self) -> Any:
         """The state as its declared class. See `as_declared`."""
         return as_declared(self.source, self.view)
+
+    @property
+    def outer(self) -> list["Node"]:
+        """The nodes around it, outermost first. The caller must still hold the outermost."""
+        return [reference() for reference in self.around]
 
     @property
     def is_masked(self) -> bool:
@@ -77,7 +83,7 @@ def read(
         view: As in `Node`.
     """
 
-    def visit(source: Tree, path: Path, outer: tuple[Node, ...]) -> Iterator[Node]:
+    def visit(source: Tree, path: Path, outer: tuple[Any, ...]) -> Iterator[Node]:
         fields = fields_of(source) or {}
         if is_chain(source, fields):
             for name in sorted(fields, key=int):
@@ -96,9 +102,9 @@ def read(
             child = fields[name]
             if name in kind.inner_by_name:
                 for label, member in (fields_of(child) or {}).items():
-                    node.inside += visit(member, (*path, name, label), (*outer, node))
+                    node.inside += visit(member, (*path, name, label), (*outer, weakref.ref(node)))
             elif name in kind.inner or (name in kind.parts and fields_of(child)):
-                node.inside += visit(child, (*path, name), (*outer, node))
+                node.inside += visit(child, (*path, name), (*outer, weakref.ref(node)))
             elif everywhere and name not in declared and fields_of(child):
                 beside += visit(child, (*path, name), outer)
         yield from (node, *beside)

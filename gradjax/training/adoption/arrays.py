@@ -43,7 +43,7 @@ def misfit(saved: Any, fresh: Any) -> str | None:
         return None
     return (
         f"has values that the fresh state's {dtype} cannot hold. Build the fresh state with a "
-        "wider dtype. Under gradjax.master_weights, 16-bit parameters have float32 moments."
+        "wider dtype. For a moment, the guard or gradjax.master_weights does that."
     )
 
 

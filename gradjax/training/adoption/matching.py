@@ -48,7 +48,7 @@ def match(plan: Plan, saved: list[Part]) -> dict[Part, Part]:
 
 def _job(part: Part) -> tuple[str, ...]:
     """Its kind. SAM's inner optimizer and the tracker of `adaptive_batch` are jobs of their own."""
-    fields = [part.path[len(outer.path)] for outer in part.node.outer if outer.kind.cls]
+    fields = [part.path[len(outer.path)] for outer in part.outer if outer.kind.cls]
     return part.kind.title, *(field for field in fields if field in ("adv_state", "steering"))
 
 
@@ -58,7 +58,7 @@ def _within_labels(plan: Plan, fresh: list[Part], saved: list[Part]) -> Pairs:
     for ours, theirs in _grouped(fresh, saved, lambda part: part.labels):
         if ours[0].node.is_a((GuardState, ClipState)):
             # The outermost guard has seen every call, and a clip remembers only its last step.
-            outermost_first = sorted(theirs, key=lambda part: len(part.node.outer))
+            outermost_first = sorted(theirs, key=lambda part: len(part.outer))
             pairs += zip(ours, outermost_first, strict=False)
         elif ours[0].is_schedule and _agree(theirs):
             # Schedules that have all counted the same steps need not be told apart.

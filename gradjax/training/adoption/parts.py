@@ -48,6 +48,7 @@ class Part:
     """The state of one transform, without the states inside it.
 
     Attributes:
+        outer: The states around it, outermost first.
         leaves: Its arrays, by their paths within it.
         labels: The labels of the partitions that it lies in.
         contents: The paths within those of its fields that have several arrays.
@@ -55,6 +56,7 @@ class Part:
     """
 
     node: Node
+    outer: list[Node]
     kind: Kind
     leaves: dict[Path, Leaf]
     labels: Path
@@ -138,17 +140,17 @@ class Part:
     @property
     def is_model(self) -> bool:
         """Whether it is a piece of a model that lies beside its optimizer."""
-        return not any(node.kind.cls for node in (*self.node.outer, self.node))
+        return not any(node.kind.cls for node in (*self.outer, self.node))
 
     @property
     def accumulators(self) -> list[Node]:
         """The states around it, or its own, that gather calls into a batch."""
-        return list(filter(_gathers_calls, (*self.node.outer, self.node)))
+        return list(filter(_gathers_calls, (*self.outer, self.node)))
 
     @property
     def runs_once_a_batch(self) -> bool:
         """Whether it lies inside an accumulator, and is not a part of that."""
-        nodes = filter(_gathers_calls, self.node.outer)
+        nodes = filter(_gathers_calls, self.outer)
         return any(self.path[len(node.path)] in node.kind.inner for node in nodes)
 
     @property
@@ -275,4 +277,5 @@ def _part_at(node: Node) -> Part:
         leaves[path] = Leaf(whole_path, array, (whole_path,))
     partitions = [outer for outer in node.outer if outer.is_a(optax.PartitionState)]
     labels = tuple(node.path[len(partition.path) + 1] for partition in partitions)
-    return Part(node, node.kind, leaves, labels, frozenset(path[1:] for path in leaves if path[1:]))
+    contents = frozenset(path[1:] for path in leaves if path[1:])
+    return Part(node, node.outer, node.kind, leaves, labels, contents)
