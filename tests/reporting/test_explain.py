@@ -367,3 +367,11 @@ def test_no_array_of_the_parameters_size_comes_to_the_host(tx, monkeypatch):
     monkeypatch.setattr(diagnosis, "on_host", lambda x: sizes.append(np.size(x)) or np.asarray(x))
     assert gradjax.explain(state) == HEALTHY
     assert 0 < max(sizes) < 99
+
+
+@pytest.mark.parametrize("optimizer", [optax.adagrad, optax.adadelta, optax.rmsprop, optax.adam])
+def test_the_moments_of_an_optimizer_without_a_count_are_looked_at(optimizer):
+    state = gradjax.TrainState.create(apply_fn=None, params={"w": jnp.ones(3)}, tx=optimizer(0.1))
+    broken = jax.tree.map(lambda x: x + jnp.inf if x.ndim else x, state.opt_state)
+    (finding,) = gradjax.findings(state.replace(opt_state=broken))
+    assert finding.kind == "nonfinite_moments"
