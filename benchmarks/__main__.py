@@ -22,6 +22,7 @@ from benchmarks import (
     monitoring,
     operations,
     rounding,
+    supervising,
     training_step,
     trees,
     wrappers,
@@ -38,6 +39,7 @@ PARTS = {
     "scaling": growth.report,
     "step": training_step.report,
     "monitor": monitoring.report,
+    "supervise": supervising.report,
 }
 
 

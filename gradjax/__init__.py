@@ -27,6 +27,7 @@ from gradjax.reporting.monitor import monitor
 from gradjax.reporting.numerics.check import check_numerics
 from gradjax.reporting.plots import plot_metrics
 from gradjax.reporting.table import gradient_table
+from gradjax.supervision.supervisor import supervise
 from gradjax.training.activations.stats import activation_stats
 from gradjax.training.adoption.adopt import adopt
 from gradjax.training.example_norms import example_norms
@@ -42,6 +43,7 @@ from gradjax.transforms.leaf_history import clip_by_leaf_history
 from gradjax.transforms.noise.adam import adam_preconditioner, reset_adam
 from gradjax.transforms.noise.estimate import NoiseEstimate, noise_estimate
 from gradjax.transforms.noise.transforms import adascale, track_noise_scale
+from gradjax.transforms.rate_factor import rate_factor
 from gradjax.transforms.spike_clips import clip_by_quantile, clip_by_zscore
 
 __version__ = "0.2.0"
@@ -84,6 +86,7 @@ __all__ = [
     "normalize_gradient",
     "plot_metrics",
     "raise_if_diverged",
+    "rate_factor",
     "reset_adam",
     "reset_guard",
     "scale_by_ema_norm",
@@ -92,6 +95,7 @@ __all__ = [
     "skip_spikes",
     "static_loss_scale",
     "stochastic_rounding",
+    "supervise",
     "term_norms",
     "track_layers",
     "track_noise_scale",

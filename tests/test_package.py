@@ -14,6 +14,7 @@ PLACES = [
     "gradjax.pipeline",
     "gradjax.training",
     "gradjax.reporting",
+    "gradjax.supervision",
 ]
 
 

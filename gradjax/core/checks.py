@@ -11,7 +11,10 @@ from gradjax.core.trees import is_key
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_SCHEDULE = "A transform in a chain can follow a schedule through optax.inject_hyperparams."
+_SCHEDULE = (
+    "A transform in a chain can follow a schedule through optax.inject_hyperparams. A wrapper or a "
+    "layer needs a number."
+)
 _LONGEST_WINDOW = 1_000_000
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -103,8 +106,7 @@ def unscheduled(name: str, value: Any, other_setting: Any) -> None:
     is_injected = isinstance(other_setting, jax.Array)
     if is_injected and isinstance(value, jax.Array) and not value.weak_type:
         raise ValueError(
-            f"{name} shapes the state, so it cannot follow a schedule. Pass a Python integer, or "
-            f"give optax.inject_hyperparams static_args='{name}'."
+            f"{name} shapes the state, so it cannot follow a schedule. Pass a Python integer."
         )
 
 

@@ -8,10 +8,12 @@ from flax.training import train_state
 
 from gradjax.core.registry import declare
 from gradjax.core.states import USUAL_INNER, Node, arrays_in, walk
-from gradjax.core.trees import Path
+from gradjax.core.trees import Path, gradients
 
 # The names that optax gives to the moving averages of the gradients.
 MOMENTS = ("mu", "nu", "trace")
+# The fields in which optax's optimizers keep squared gradients, by which they divide their steps.
+_SQUARES = ("nu", "v", "n", "sum_of_squares", "e_g", "exp_avg_sq", "grad_sum_sq")
 
 # An `nnx.Optimizer` has just these marks, and a subclass of Flax's train state may add any field.
 TRAIN_STATE = declare(
@@ -53,6 +55,13 @@ def moments_in(nodes: list[Node]) -> Iterator[tuple[Node, Path, Path]]:
             if field in MOMENTS and field in node.fields:
                 for path, _ in arrays_in(node.fields[field]):
                     yield node, path, (*node.path, field, *path)
+
+
+def normalized_leaves(node: Node) -> set[Path]:
+    """The parameters whose steps this transform makes independent of the gradient's size."""
+    keeps_direction = node.is_a((optax.ScaleByLionState, optax.contrib.MuonState))
+    fields = node.fields.keys() & (["mu"] if keeps_direction else _SQUARES)
+    return {path for field in fields for path in gradients(node.fields[field])}
 
 
 def _declare_by_field_names(cls: Any) -> None:

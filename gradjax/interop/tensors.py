@@ -83,16 +83,17 @@ def _representable(tensor: torch.Tensor, name: str) -> torch.Tensor:
         )
     if tensor.device.type not in ("cpu", "cuda"):
         raise ValueError(
-            f"'{name}' is on the device '{tensor.device}', which JAX cannot read. Move it to the "
-            "CPU or to CUDA."
+            f"'{name}' is on the device '{tensor.device}', which JAX cannot read. "
+            + ("Load its values first." if tensor.is_meta else "Move it to the CPU or to CUDA.")
         )
     if tensor.dtype not in _WIDE or jax.dtypes.canonicalize_dtype(np.float64) == np.float64:
         return tensor
+    fix = f", or round it with .to({_WIDE[tensor.dtype]})"
     if tensor.dtype in (torch.int64, torch.uint64):
-        narrow = tensor.to(_WIDE[tensor.dtype])
+        narrow, fix = tensor.to(_WIDE[tensor.dtype]), ""
         if torch.equal(narrow.to(tensor.dtype), tensor):
             return narrow
     raise ValueError(
-        f"'{name}' is {tensor.dtype}, and JAX would lose precision in 32 bits. Convert it with "
-        f".to({_WIDE[tensor.dtype]}), or set jax.config.update('jax_enable_x64', True)."
+        f"'{name}' is {tensor.dtype}, and JAX would lose precision in 32 bits. Set "
+        f"jax.config.update('jax_enable_x64', True){fix}."
     )

@@ -123,8 +123,7 @@ def adaptive_batch(
     checks.non_negative("power", power)
     if lr_multiplier is not None and not callable(lr_multiplier):
         raise ValueError(
-            f"lr_multiplier must be a function of the number of calls, got {lr_multiplier!r}. "
-            "With optax.inject_hyperparams, add static_args='lr_multiplier'."
+            f"lr_multiplier must be a function of the number of calls, got {lr_multiplier!r}."
         )
     layout = Layout.of(sharded_over)
     tracker = Tracker(decay, layout, decays_by_update=True, outlier_limit=_OUTLIER_LIMIT)
@@ -176,7 +175,7 @@ class AdaptiveBatch(Accumulate):
         """Counts the call, and works out the factor for the updates of a batch of this size."""
         accepted_calls = counted(accumulator.accepted_calls, is_added)
         accumulator = accumulator._replace(accepted_calls=accepted_calls)
-        if self.lr_multiplier is None and not checks.is_traced(self.power) and self.power == 0:
+        if not self._has_multiplier and not checks.is_traced(self.power) and self.power == 0:
             return accumulator, None
         calls = jnp.minimum(
             accumulator.batch.batch_calls, accumulator.batch_counts.calls_per_update
@@ -190,7 +189,7 @@ class AdaptiveBatch(Accumulate):
         """Whether that factor is known to differ from 1 at times."""
         may_resize = self._can_grow or batch.shortfall is not None
         has_power = not checks.is_traced(self.power) and self.power != 0
-        return self.lr_multiplier is not None or bool(may_resize and has_power)
+        return self._has_multiplier or bool(may_resize and has_power)
 
     def record(self, state: Stages, batch: Call, is_full: Array, is_applied: Array) -> Stages:
         """Also moves the size toward the noise scale, after an update on a full batch."""
@@ -226,6 +225,12 @@ class AdaptiveBatch(Accumulate):
         return SteeringNoiseState(*steering), self._bounded(exact_every)
 
     @property
+    def _has_multiplier(self) -> bool:
+        """One that ignores the calls and gives 1 only says that a schedule in tx is meant."""
+        first = self.lr_multiplier(jnp.ones((), jnp.int32)) if self.lr_multiplier else 1
+        return not (isinstance(first, (int, float)) and first == 1)
+
+    @property
     def _can_grow(self) -> bool:
         is_known = not checks.is_traced(self.every) and not checks.is_traced(self.max_every)
         return is_known and bool(self.max_every > self.every)
@@ -243,7 +248,7 @@ class AdaptiveBatch(Accumulate):
             )
         grows = self.power != 0 and self._can_grow
         for kind, name in _TRACK_THEIR_ITERATES.items():
-            if (grows or self.lr_multiplier is not None) and find(optimizer, kind):
+            if (grows or self._has_multiplier) and find(optimizer, kind):
                 raise ValueError(
                     f"{name} tracks its own iterates, so its updates must be applied as they are. "
                     "Pass power=0 and no lr_multiplier to adaptive_batch."

@@ -82,6 +82,8 @@ def skip_spikes(
         checks.limit("max_norm", max_norm)
     if max_loss is not None:
         checks.require("max_loss", max_loss, lambda x: x > -math.inf, "a number")
+        if loss_key is None:
+            raise ValueError("max_loss needs the loss, which loss_key=None hides. Leave one out.")
     if not isinstance(loss_key, str | None) or loss_key in _TAKEN_KEYS:
         raise ValueError(
             "loss_key must name the extra argument that holds the scalar loss, such as 'loss', or "

@@ -22,7 +22,7 @@ from gradjax.reporting.finding import Finding
 from gradjax.reporting.history import History
 from gradjax.reporting.incidents import ROUTINE, incidents_of
 
-_USE_METRICS = "Call it outside jit, or return metrics(state)['diverged']."
+_USE_METRICS = "Call it outside jit, or return gradjax.metrics(state) from the step."
 _ALL_APPLIED = "No step has been dropped."
 _MOST_MEMBERS = 3
 _OF_WEIGHTS = ("nonfinite_parameters", "nonfinite_moments")

@@ -83,7 +83,9 @@ _Rule = Callable[[_Levels], float | None]
 def _runaway_logits(levels: _Levels) -> float | None:
     """In a healthy run they grow too, from about 3 to about 20."""
     lowest = max(levels.values.min(), 1)
-    return max(_USUAL * lowest, _LARGE / 4) if levels.values[-1] >= 4 * lowest else None
+    # A long run may have been steady at a higher level than a short one reaches.
+    steady = np.clip(_USUAL * np.quantile(levels.values, 0.1, method="lower"), 25, 50)
+    return max(_USUAL * lowest, steady) if levels.values[-1] >= 4 * lowest else None
 
 
 def _runaway_activations(levels: _Levels) -> float | None:

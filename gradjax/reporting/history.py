@@ -15,6 +15,8 @@ _OF_A_GROUP = re.compile(
     r"(.*?/)??(grad_norm|param_norm|update_norm|update_ratio|noise_scale|attention_logit|headroom"
     r"|activation_max|activation_rms|activation_grad_max|activation_grad_rms)/(.+)"
 )
+# The key by which a row says that the run has gone back from it to the step that it holds.
+ROLLED_BACK = "rolled_back_to"
 _FORMS = "history must be a list with one dict for each step, or a dict of series of one length."
 
 
@@ -92,7 +94,8 @@ class History:
     @functools.cached_property
     def is_current(self) -> np.ndarray:
         """False for the rows that a return to an earlier step has left behind."""
-        return self.steps <= np.minimum.accumulate(self.steps[::-1])[::-1]
+        reached = np.fmin(self.steps, self[ROLLED_BACK]) if ROLLED_BACK in self else self.steps
+        return self.steps <= np.minimum.accumulate(reached[::-1])[::-1]
 
     def step_at(self, row: int) -> int | None:
         """The step of a row, if the history tells it."""

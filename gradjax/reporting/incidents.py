@@ -45,7 +45,7 @@ def _last_overflow(guard: GuardState, loss_scale: LossScale | None) -> Finding |
         f"The last overflow was at step {last.overflow_step}, {scale}; "
         f"{guard.skipped_steps} of {guard.attempted_steps} steps were skipped."
     )
-    if _is_routine(guard, loss_scale):
+    if is_routine(guard, loss_scale) and last.overflow_loss == LOSS_FINITE and not guard.overflowed:
         text = f"{summary} That is how a dynamic loss scale finds its limit."
         return Finding(ROUTINE, int(last.overflow_step), (), text)
     step = "that step again" if guard.overflowed else "that step's batch on a state from about then"
@@ -60,14 +60,14 @@ def _last_overflow(guard: GuardState, loss_scale: LossScale | None) -> Finding |
     return Finding("overflow", int(last.overflow_step), leaves, "\n".join(lines))
 
 
-def _is_routine(guard: GuardState, loss_scale: LossScale | None) -> bool:
-    """Whether the overflows were few, and a lower scale has ended the last of them."""
-    if loss_scale is None or loss_scale.scale_factor == 1 or guard.overflowed or guard.diverged:
+def is_routine(guard: GuardState, loss_scale: LossScale | None) -> bool:
+    """Whether the overflows were few, and the last may have been due to a dynamic loss scale."""
+    if loss_scale is None or loss_scale.scale_factor == 1 or guard.diverged:
         return False
     last = guard.last_overflow
     are_few = guard.skipped_steps <= _ROUTINE_OVERFLOWS + _ROUTINE_SHARE * guard.attempted_steps
     was_too_high = last.overflow_scale > 1 and not _was_kept(guard, loss_scale)
-    return bool(are_few and last.overflow_loss == LOSS_FINITE and was_too_high)
+    return bool(are_few and last.overflow_loss != LOSS_NOT_FINITE and was_too_high)
 
 
 def _overflowed_leaves(guard: GuardState) -> tuple[tuple[str, ...], str]:

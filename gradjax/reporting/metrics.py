@@ -109,6 +109,12 @@ def _add(found: dict[str, Any], own: dict[str, Any], prefix: Path) -> None:
     """Adds one part's metrics. If it is the second of its sort, all its keys get the prefix."""
     taken = own.keys() & found.keys()
     prefixed = own.keys() if taken - _SHARED_KEYS else taken
+    if "diverged" in taken:
+        # The plain key tells whether any guard has marked its run.
+        has_same_members = jnp.shape(own["diverged"]) == jnp.shape(found["diverged"])
+        found["diverged"] = found["diverged"] | own["diverged"].any(
+            () if has_same_members else None
+        )
     for key, value in own.items():
         found["/".join((*prefix, key)) if key in prefixed else key] = value
 

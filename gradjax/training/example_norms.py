@@ -43,7 +43,8 @@ def example_norms(loss_fn: Callable[..., Array]) -> Callable[..., tuple[Array, A
         loss = loss_fn(*args, **keywords)
         if isinstance(loss, (tuple, list)):
             raise ValueError(
-                "example_norms needs the loss alone. Pass lambda *args: loss_fn(*args)[0]."
+                "example_norms needs the loss alone. Pass "
+                "lambda *args, **keywords: loss_fn(*args, **keywords)[0]."
             )
         return loss
 

@@ -153,7 +153,7 @@ def check_params(params: Tree) -> None:
     if any(map(is_module, jax.tree.leaves(params, is_leaf=is_module))):
         raise ValueError(
             "params is an NNX module, whose batch statistics and random streams would be lost. "
-            "Use gradjax.nnx.value_and_grad, gradjax.nnx.example_norms or "
+            "Use gradjax.nnx.value_and_grad, gradjax.nnx.example_norms, gradjax.nnx.term_norms or "
             "gradjax.nnx.activation_stats."
         )
 

@@ -105,8 +105,8 @@ def reduce_aux(
         if is_cut and reductions is None and (has_rows or has_tokens):
             raise ValueError(
                 f"The aux leaf '{name_of(path)}' seems to have one row for each example, and a "
-                "mean would average the rows of different examples. Pass aux_reduce='concat' to "
-                "get all rows, or aux_reduce='mean' if the mean is what you want."
+                "mean would average the rows of different examples. Give it 'concat' in "
+                "aux_reduce, which may be a tree, or 'mean' if the mean is what you want."
             )
         return weighted_sum(widen(values), shares, axes)
 
@@ -187,5 +187,5 @@ def _check_has_mean(path: Path, values: Array) -> None:
     if not is_inexact(values):
         raise ValueError(
             f"The aux leaf '{name_of(path)}' is {values.dtype}, which has no mean. Cast it to a "
-            "float, or set aux_reduce to 'sum', 'max', 'stack', 'concat', or a tree of them."
+            "float, or give it 'sum', 'max' or 'stack' in aux_reduce, which may be a tree."
         )

@@ -154,7 +154,8 @@ class TrainState(train_state.TrainState):
         unknown = sorted(fields.keys() - {field.name for field in dataclasses.fields(cls)})
         if unknown:
             raise TypeError(
-                f"{cls.__name__} has no field '{unknown[0]}'. Add it in a subclass:\n"
+                f"{cls.__name__} has no field '{unknown[0]}'. If it is meant for tx, pass it to "
+                "apply_gradients in the dict extra_args=. Otherwise add it in a subclass:\n"
                 f"    class State(gradjax.TrainState):\n        {unknown[0]}: Any"
             )
 

@@ -85,7 +85,7 @@ def adaptive_grad_clip(
     if unit_axes is not None and not callable(unit_axes):
         raise ValueError(
             f"unit_axes must be a function, got {unit_axes!r}. Pass lambda path, leaf: "
-            f"{unit_axes!r}."
+            f"{unit_axes!r} if leaf.ndim > 1 else None."
         )
     for mark in [] if is_function(exclude) else jax.tree.leaves(exclude):
         checks.flag("exclude", mark)

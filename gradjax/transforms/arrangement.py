@@ -4,10 +4,12 @@ import jax
 import numpy as np
 import optax
 
+from gradjax.core.optax_states import normalized_leaves
 from gradjax.core.registry import is_from_optax
 from gradjax.core.states import Node, read, walk
 from gradjax.core.trees import Tree, is_inexact, name_of
 from gradjax.transforms.noise.estimate import NoiseScaleState
+from gradjax.transforms.rate_factor import RateFactorState
 
 # The options of gradjax's transforms that may be a function of the gradients.
 _OPTIONS_BY_LEAF = ("exclude", "groups", "kinds", "stacked", "weights")
@@ -33,6 +35,8 @@ def check_optimizer(state: Tree) -> None:
             _check_tracker(node, nodes[:index])
         if node.is_a(optax.InjectStatefulHyperparamsState):
             _check_injected(node)
+        if node.is_a(RateFactorState):
+            _check_rate_factor(node, nodes[:index], nodes[index:])
 
 
 def _hidden_wrapper(node: Node) -> str:
@@ -43,18 +47,19 @@ def _hidden_wrapper(node: Node) -> str:
         around.insert(0, "optax.chain")
     optimizer = f"{around[0]}(...)" if around else "optimizer"
     advice = ""
+    last = "gradjax.adopt(fresh_state, saved_state) opens the checkpoints of the old arrangement."
     if "optax.MultiSteps" in around:
         advice = " Let gradjax.accumulate take the place of optax.MultiSteps."
         is_accumulator = node.kind.stage == "accumulator"
         optimizer = "optimizer" if is_accumulator else "gradjax.accumulate(optimizer, every)"
     if node.kind.stage == "guard":
-        advice += " A gradjax.TrainState has its own guard, so with one, just leave this one out."
+        last += " A gradjax.TrainState has its own guard, so with one, just leave this one out."
     return (
         f"{wrapper} is hidden inside {around[-1] if around else 'another transform'}. A wrapper "
         "must see the gradients before any transform changes them, and decide about the whole "
         f"step.{advice} Move it out, and put everything else inside it:\n"
         f"    tx = gradjax.{wrapper}({optimizer}{_REQUIRED_ARGUMENTS.get(str(wrapper), '')})\n"
-        "gradjax.adopt(fresh_state, saved_state) opens the checkpoints of the old arrangement."
+        f"{last}"
     )
 
 
@@ -73,7 +78,23 @@ def _check_tracker(tracker: Node, earlier: list[Node]) -> None:
             raise ValueError(
                 f"The clip or optimizer whose state is at '{name_of(node.path)}' changes the "
                 "gradients before consecutive=True compares them. Put track_noise_scale first in "
-                "the chain, or the whole chain inside adascale."
+                "the chain. adascale tracks the noise itself, so inside it leave the tracker out."
+            )
+
+
+def _check_rate_factor(factor: Node, earlier: list[Node], later: list[Node]) -> None:
+    if any(normalized_leaves(node) and not _have_other_masks(node, factor) for node in later):
+        raise ValueError(
+            "rate_factor stands before an optimizer that normalizes its steps, and so would not "
+            "change them. Put it at the end of the chain."
+        )
+    for node in earlier:
+        is_before = node not in factor.outer and not _have_other_masks(node, factor)
+        if is_before and node.is_a((optax.contrib.ScheduleFreeState, optax.LookaheadState)):
+            raise ValueError(
+                "rate_factor stands after an optimizer that tracks its own iterates, whose updates "
+                "must be applied as they are. Put it at the end of the optimizer that "
+                "optax.contrib.schedule_free or optax.lookahead wraps."
             )
 
 

@@ -112,7 +112,7 @@ def test_a_wider_dtype_or_master_weights_hold_large_moments():
 
     saved = once(MOMENTUM, 1e5 * G)[1]
     half = jnp.zeros(2, jnp.float16)
-    refused("a wider dtype. Under gradjax.master_weights", momentum, MOMENTUM.init(half))
+    refused("a wider dtype. .* gradjax.master_weights", momentum, MOMENTUM.init(half))
     for new in (MOMENTUM.init(G), gradjax.master_weights(MOMENTUM).init(half)):
         close(momentum(new), [3e5, 4e5])
 

@@ -101,15 +101,16 @@ def test_aux_takes_each_reduction_that_is_named():
         return grad_fn(1.0, X, state=None)[0][1]
 
     # The microbatches are [1, 3] and [2, 6].
-    refused("aux_reduce='concat' .* or aux_reduce='mean'", reduced, abs)
+    refused("'concat' in aux_reduce, .* or 'mean'", reduced, abs)
     close((reduced(abs, "concat"), reduced(abs, "mean")), ([1, 2, 3, 6], [1.5, 4.5]))
+    close(reduced(lambda x: (x.sum(), x), ("mean", "concat")), (6, [1, 2, 3, 6]))
     refused("on its first axis, or use 'stack'", reduced, lambda x: x[None], "concat")
     close(reduced(lambda x: x[:, None], "concat"), [[1], [2], [3], [6]])
     close(reduced(lambda x: x[None], "stack"), [[[1, 3]], [[2, 6]]])
     refused("Cast it to a float", reduced, lambda x: jnp.int32(x.sum()))
     close(reduced(lambda x: jnp.float32(jnp.int32(x.sum()))), 6)
     ways = {"sum": [3, 9], "max": [2, 6], "stack": [[1, 3], [2, 6]], "concat": [1, 2, 3, 6]}
-    refused("set aux_reduce to", reduced, jnp.int32)
+    refused("'sum', 'max' or 'stack' in aux_reduce", reduced, jnp.int32)
     for way, expected in ways.items():
         close(reduced(jnp.int32, way), expected)
 

@@ -61,7 +61,7 @@ def test_a_field_is_declared_and_starts_in_its_later_form():
         state = State.create(apply_fn=None, params=0.0, tx=SGD, seen=start)
         return state.apply_gradients(grads=1.0, seen={"mean": 0.5}).seen
 
-    with pytest.raises(TypeError, match="Add it in a subclass"):
+    with pytest.raises(TypeError, match="add it in a subclass"):
         state_of(seen=None)
     refused("containers and leaves that it will have later", seen, None)
     close(seen({"mean": 0.0}), {"mean": 0.5})
@@ -82,6 +82,7 @@ def test_skip_spikes_gets_one_scalar_loss_under_its_key_or_none():
     watching = gradjax.skip_spikes(SGD, loss_key="loss", max_loss=4.0)
     refused("such as 'loss', or be None", gradjax.skip_spikes, SGD, loss_key=3)
     refused("Pass the loss under that name", update_of, watching, value=3.0)
+    refused("Leave one out", gradjax.skip_spikes, SGD, loss_key=None, max_loss=4.0)
     refused("Pass its mean", update_of, watching, loss=X)
     close((update_of(watching, loss=X.mean()), update_of(watching, loss=5.0)), (-G, 0))
     close(update_of(gradjax.skip_spikes(SGD, loss_key=None), value=3.0), -G)
@@ -141,11 +142,19 @@ def test_a_schedule_becomes_a_multiplier_or_counts_updates():
     relative = optax.linear_schedule(0.0, 1.0, 4)
     close(adaptive(optax.sgd(1e-3), lr_multiplier=relative), -2 * 1e-3 * 2 / 4)
     close(adaptive(optax.sgd(rates), [2.0] * 4, lr_multiplier=lambda calls: 1.0), -2 * 1e-3 / 4)
-    options = {"max_every": 8, "lr_multiplier": relative}
-    injected = optax.inject_hyperparams(gradjax.adaptive_batch)
-    refused("static_args='lr_multiplier'", run, injected(SGD, **options))
-    injected = optax.inject_hyperparams(gradjax.adaptive_batch, static_args="lr_multiplier")
-    close(run(injected(SGD, **options))[0], -2 * 2 / 4)
+
+
+def test_an_optimizer_that_tracks_its_iterates_keeps_its_warm_up():
+    tx = optax.contrib.schedule_free_adamw(0.1, warmup_steps=4)
+    refused("Pass power=0", adaptive, tx)
+    refused("lr_multiplier=lambda calls: 1.0", adaptive, tx, power=0)
+    close(adaptive(tx, [2.0] * 4, power=0, lr_multiplier=lambda calls: 1.0), run(tx, [2.0] * 2)[0])
+
+
+def test_an_argument_for_the_optimizer_goes_into_extra_args():
+    with pytest.raises(TypeError, match="in the dict extra_args="):
+        state_of(PAIRS).apply_gradients(grads=1.0, flush=True)
+    close(state_of(PAIRS).apply_gradients(grads=1.0, extra_args={"flush": True}).params, -1)
 
 
 def test_a_power_of_zero_leaves_the_updates_to_the_optimizer():

@@ -44,12 +44,20 @@ def test_a_diagnosis_gets_a_state_with_a_guard_outside_jit():
     guarded = run(gradjax.skip_nonfinite(SGD, max_consecutive_skips=1), [np.nan])[1]
     for state in (guarded, state_of(max_consecutive_skips=1).apply_gradients(grads=np.nan)):
         for function in (gradjax.explain, gradjax.findings, gradjax.raise_if_diverged):
-            refused("outside jit, or return metrics", jax.jit(function), state)
+            refused("outside jit, or return gradjax.metrics", jax.jit(function), state)
         assert jax.jit(lambda state: gradjax.metrics(state)["diverged"])(state)
         assert gradjax.findings(state)[0].kind == "diverged"
         with pytest.raises(FloatingPointError, match="Training diverged"):
             gradjax.raise_if_diverged(state)
         assert not gradjax.metrics(gradjax.reset_guard(state))["diverged"]
+
+
+def test_the_plain_metric_tells_whether_any_of_several_runs_has_diverged():
+    dead = state_of(max_consecutive_skips=1).apply_gradients(grads=np.nan)
+    metrics = gradjax.metrics({"critic": state_of(), "generator": dead})
+    assert metrics["diverged"] and metrics["generator/diverged"] and not metrics["critic/diverged"]
+    assert gradjax.metrics([state_of(), dead])["diverged"]
+    assert not gradjax.metrics([state_of(), state_of()])["diverged"]
 
 
 def test_the_table_gets_the_gradients_of_one_member_outside_jit():

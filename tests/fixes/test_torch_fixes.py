@@ -24,6 +24,13 @@ def test_tensors_cross_dense_in_32_bits_and_outside_jit():
     close(gradjax.interop.from_torch(tensor.double().to(torch.float32)), G)
 
 
+def test_a_large_integer_crosses_in_64_bits():
+    refused(r"'jax_enable_x64', True\)\.$", gradjax.interop.from_torch, torch.tensor(2**40))
+    with jax.enable_x64(True):
+        assert gradjax.interop.from_torch(torch.tensor(2**40)) == 2**40
+    refused("Load its values first", gradjax.interop.from_torch, torch.empty(1, device="meta"))
+
+
 def test_an_embedding_is_built_dense():
     def gradient(sparse):
         embedding = torch.nn.Embedding(2, 1, sparse=sparse)

@@ -97,7 +97,7 @@ def test_adaptive_clipping_gets_its_parameters_and_a_function_for_its_units():
     refused(r"call tx.update\(grads, state, params\)", clipped, None)
     refused("the parameters that the gradients were taken of", clipped, X)
     close(clipped(G / 5), [0.6, 0.8])
-    refused("Pass lambda path, leaf: 0", clipped, jnp.ones(2), 0)
+    refused("Pass lambda path, leaf: 0 if leaf.ndim > 1 else None", clipped, jnp.ones(2), 0)
     refused("Name only axes that it has", clipped, jnp.ones(2), lambda path, leaf: 1)
     close(clipped(jnp.ones(2), lambda path, leaf: 0), [1, 1])
 
@@ -119,11 +119,29 @@ def test_each_source_of_samples_gives_the_noise():
 
 def test_paired_gradients_are_compared_before_the_clip():
     clip = gradjax.clip_by_global_norm(1.0)
-    refused("first in the chain, or", state_of, optax.chain(clip, PAIRED))
+    refused("first in the chain. adascale", state_of, optax.chain(clip, PAIRED))
     around = gradjax.adascale(clip, base_batch_size=1, consecutive=True, batch_size=1)
     for tx in (optax.chain(PAIRED, clip), around):
         state = state_of(tx).apply_gradients(grads=1.0).apply_gradients(grads=3.0)
         close(noise_of(state), (2, 3))
+
+
+def test_the_rate_factor_ends_the_chain_of_the_innermost_optimizer():
+    def halved(tx):
+        state = state_of(tx, jnp.zeros(()))
+        halved = optax.tree.set(state.opt_state, rate_factor=jnp.float32(0.5))
+        return state.replace(opt_state=halved).apply_gradients(grads=3.0).params
+
+    def without_schedule(tx):
+        return optax.contrib.schedule_free(tx, 1.0)
+
+    factor = gradjax.rate_factor()
+    refused("at the end of the chain", state_of, optax.chain(factor, optax.adam(1.0)))
+    close(halved(optax.chain(optax.adam(1.0), factor)), -0.5, 1e-4)
+    refused(
+        "that optax.contrib.schedule_free", state_of, optax.chain(without_schedule(SGD), factor), G
+    )
+    close(halved(without_schedule(optax.chain(SGD, factor))), -1.5)
 
 
 def test_one_of_several_trackers_or_adams_is_chosen():

@@ -197,8 +197,11 @@ def test_the_fixes_that_two_errors_name():
     def loss_fn(w, x):
         return jnp.mean(w * x), {}
 
-    with pytest.raises(ValueError, match=r"lambda \*args: loss_fn\(\*args\)\[0\]"):
+    with pytest.raises(ValueError, match=r"lambda \*args, \*\*keywords: loss_fn"):
         gradjax.example_norms(loss_fn)(1.0, jnp.ones(2), state=None)
     close(
-        gradjax.example_norms(lambda *args: loss_fn(*args)[0])(1.0, jnp.ones(2), state=None), (1, 1)
+        gradjax.example_norms(lambda *args, **keywords: loss_fn(*args, **keywords)[0])(
+            1.0, jnp.ones(2), state=None
+        ),
+        (1, 1),
     )

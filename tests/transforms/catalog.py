@@ -41,6 +41,7 @@ TRANSFORMS = {
     "layers": partial(gradjax.track_layers, optax.identity(), norms_every=2),
     "master_weights": partial(gradjax.master_weights, optax.identity()),
     "stochastic_rounding": partial(gradjax.stochastic_rounding, optax.identity(), seed=7),
+    "rate_factor": partial(gradjax.rate_factor),
     "leaf_history": partial(
         gradjax.clip_by_leaf_history, ratio=1.2, decay=0.9, warmup_steps=2, max_norm=9.0
     ),

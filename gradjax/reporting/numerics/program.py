@@ -2,8 +2,7 @@
 
 import dataclasses
 import inspect
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import flax.errors
@@ -12,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding
-from jax.tree_util import GetAttrKey, KeyPath, keystr
 
 from gradjax.core import checks
+from gradjax.core.flat import Flat, nnx_objects
 from gradjax.core.loss_scale import LossScale
 from gradjax.core.states import find
-from gradjax.core.trees import name_of, named_leaves, nnx_classes
+from gradjax.core.trees import Path, name_of
 from gradjax.pipeline.guard import GuardState
 from gradjax.pipeline.pipeline import SkipNonfiniteState
 from gradjax.reporting.numerics.execution import is_float
@@ -61,57 +60,31 @@ class Program:
     has_new_streams: bool
 
 
-class _Flat:
-    """A tree that may hold NNX objects, as its arrays and a way to build a copy around others."""
-
-    def __init__(self, tree: Any) -> None:
-        items, self._structure = jax.tree.flatten_with_path(tree, is_leaf=_is_nnx)
-        self._items = [item for _, item in items]
-        # One split of all objects keeps the variables that they share.
-        objects = {place: item for place, item in enumerate(self._items) if _is_nnx(item)}
-        self._graph: Any
-        self._graph, state = _nnx().split(objects) if objects else (False, None)
-        variables, self._state_structure = jax.tree.flatten_with_path(state)
-        self._places = [place for place, (path, item) in enumerate(items) if _is_traced(path, item)]
-        self.arrays = [self._items[place] for place in self._places]
-        self.arrays += [array for _, array in variables]
-        numbered = jax.tree.unflatten(self._structure, range(len(items)))
-        paths = [path for path, _ in named_leaves(numbered, is_leaf=None)]
-        self.paths = [paths[place] for place in self._places]
-        self.paths += [paths[path[0].key] + _words(path[1:]) for path, _ in variables]
-
-    def rebuilt(self, arrays: Sequence[Any]) -> tuple[Any, dict[int, Any]]:
-        """A copy of the tree around other arrays, and the NNX objects in that copy."""
-        state = jax.tree.unflatten(self._state_structure, arrays[len(self._places) :])
-        objects = _nnx().merge(self._graph, state, copy=True) if self._graph else {}
-        new = {**dict(zip(self._places, arrays, strict=False)), **objects}
-        items = [new.get(place, item) for place, item in enumerate(self._items)]
-        return jax.tree.unflatten(self._structure, items), objects
-
-
 def trace(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
     """Traces `fn` on copies of its arguments."""
     names = _argument_names(fn, len(args))
-    flat = _Flat((args, kwargs))
-    paths = [(names[int(at)] if part == "0" else at, *rest) for part, at, *rest in flat.paths]
+    flat = Flat((args, kwargs))
+    given = _traced_leaves(flat)
+    paths = [flat.paths[place] for place in given]
+    paths = [(names[int(at)] if part == "0" else at, *rest) for part, at, *rest in paths]
     # Under jit even an array of zeros is a tracer.
-    _check_usable({"": jnp.zeros(()), **dict(zip(map(name_of, paths), flat.arrays, strict=True))})
+    _check_usable(
+        {"": jnp.zeros(()), **dict(zip(map(name_of, paths), given.values(), strict=True))}
+    )
     earlier_scales = _scales_of_overflows((args, kwargs))
-    arrays = [jnp.asarray(earlier_scales.get(id(array), array)) for array in flat.arrays]
+    arrays = [jnp.asarray(earlier_scales.get(id(array), array)) for array in given.values()]
     result_paths: list[str] = []
 
     def of_arrays(*arrays: Array) -> tuple[list[Any], list[GuardState]]:
-        (own_args, own_kwargs), objects = flat.rebuilt(arrays)
+        leaves = dict(enumerate(flat.leaves)) | dict(zip(given, arrays, strict=True))
+        own_args, own_kwargs = flat.rebuilt(list(leaves.values()))
         result = fn(*own_args, **own_kwargs)
-        named = {**dict(zip(names, own_args, strict=True)), **own_kwargs}
-        changeable = {
-            name: jax.tree.map(lambda x: x if _is_nnx(x) else None, item, is_leaf=_is_nnx)
-            for name, item in named.items()
-        }
-        results = _Flat((result, changeable))
-        for part, *rest in results.paths:
+        objects = nnx_objects(dict(zip(names, own_args, strict=True)) | own_kwargs)
+        results = Flat((result, objects))
+        traced = _traced_leaves(results)
+        for part, *rest in (results.paths[place] for place in traced):
             result_paths.append(name_of(("result", *rest) if part == "0" else tuple(rest)))
-        return results.arrays, find((result, objects), GuardState)
+        return list(traced.values()), find((result, Flat(objects).objects), GuardState)
 
     try:
         jaxpr, (_, new_guards) = jax.make_jaxpr(of_arrays, return_shape=True)(*arrays)
@@ -128,9 +101,9 @@ def trace(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
     in_guards = set(map(id, jax.tree.leaves(old_guards)))
     are_parameters = _parameters(paths, arrays, [*names, *kwargs])
     leaves = [
-        Argument(name_of(path), array, is_parameter, id(given) in in_guards)
-        for path, array, is_parameter, given in zip(
-            paths, arrays, are_parameters, flat.arrays, strict=True
+        Argument(name_of(path), array, is_parameter, id(leaf) in in_guards)
+        for path, array, is_parameter, leaf in zip(
+            paths, arrays, are_parameters, given.values(), strict=True
         )
     ]
     scales = [earlier_scales.get(id(x.scale), x.scale) for x in find((args, kwargs), LossScale)]
@@ -149,26 +122,18 @@ def trace(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
     )
 
 
-def _nnx() -> Any:
-    """Flax's NNX, which a program with its objects has loaded."""
-    return sys.modules["flax.nnx"]
+def _traced_leaves(flat: Flat) -> dict[int, Any]:
+    """The leaves that become arrays of the jaxpr, by their places."""
+    pairs = enumerate(zip(flat.paths, flat.leaves, strict=True))
+    return {place: leaf for place, (path, leaf) in pairs if _is_traced(path, leaf)}
 
 
-def _is_nnx(node: Any) -> bool:
-    return isinstance(node, nnx_classes("Pytree", "Variable"))
-
-
-def _is_traced(path: KeyPath, item: Any) -> bool:
+def _is_traced(path: Path, item: Any) -> bool:
     """Python's numbers stay as they are inside an argument, where Equinox keeps its settings."""
     if isinstance(item, (float, complex)) and not isinstance(item, np.generic):
         return len(path) <= 2 or not np.isfinite(item)
     is_numpy = isinstance(item, (np.ndarray, np.generic)) and item.dtype.kind not in "OSUM"
     return (is_numpy and item.dtype != jax.dtypes.float0) or isinstance(item, Array)
-
-
-def _words(path: KeyPath) -> tuple[str, ...]:
-    """The keys of a path in an `nnx.State`, without the one that leads into a variable."""
-    return tuple(keystr((key,), simple=True) for key in path if key != GetAttrKey("value"))
 
 
 def _argument_names(fn: Callable[..., Any], count: int) -> list[str]:

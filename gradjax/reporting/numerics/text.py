@@ -24,8 +24,8 @@ _MAY_NOT_REPEAT = (
 )
 _NEW_STREAMS = (
     "The model's random streams have moved on since the step that overflowed, so this replay has "
-    "drawn other noise, such as another dropout mask. Check a copy from before that step, which "
-    "nnx.clone((model, optimizer)) makes."
+    "drawn other noise, such as another dropout mask. Run the step under gradjax.supervise, and "
+    "check its incident: gradjax.check_numerics(train_step)(*incident.arguments)."
 )
 
 

@@ -23,7 +23,8 @@ _NO_SAMPLES = """The noise scale needs two or more samples of the gradient, and 
 - take them within a step: pass stats= from gradjax.value_and_grad(loss_fn, microbatches=2) \
 (replicas= and axis_name= give samples too, except of leaves that are split over devices),
 - take them from several calls: gradjax.accumulate(tx, every=2), or
-- pair each step with the one before: track_noise_scale(consecutive=True, batch_size=...)."""
+- pair each step with the one before: give track_noise_scale or adascale the options \
+consecutive=True and batch_size=."""
 
 # Adam's divisor is out of date for a weight that has long had no gradient, and can make its next
 # one look 1e12 times too noisy. So a preconditioned batch counts for at most this many usual ones.

@@ -9,17 +9,14 @@ from jax import Array
 
 from gradjax.core import checks
 from gradjax.core.numerics import float32, multiply
-from gradjax.core.optax_states import with_extra_args
+from gradjax.core.optax_states import normalized_leaves, with_extra_args
 from gradjax.core.registry import declare
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.states import read, walk
-from gradjax.core.trees import Path, Scalar, Tree, gradients, map_gradients
+from gradjax.core.trees import Path, Scalar, Tree, map_gradients
 from gradjax.transforms.arrangement import check_optimizer
 from gradjax.transforms.noise.estimate import NoiseScaleState
 from gradjax.transforms.noise.tracker import Tracker
-
-# The fields in which optax's optimizers keep squared gradients, by which they divide their steps.
-_SQUARES = ("nu", "v", "n", "sum_of_squares", "e_g", "exp_avg_sq", "grad_sum_sq")
 
 
 class AdaScaleState(NamedTuple):
@@ -147,7 +144,7 @@ def adascale(
         noise, scale = tracker.advance(updates, state.tracker, extra_args)
         labels = tracker.labels(updates)
         gains = {name: noise.estimate([name]).gain(scale) for name in noise.noise_variance}
-        normalized = _normalized_leaves(state.inner_state) if power is None else set()
+        normalized = set().union(*map(normalized_leaves, walk(read(state.inner_state))))
 
         @functools.cache
         def factor(label: str, is_normalized: bool) -> Array:
@@ -166,13 +163,3 @@ def adascale(
         return updates, AdaScaleState(noise, noise.estimate().gain(scale), inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-def _normalized_leaves(state: Tree) -> set[Path]:
-    """The parameters whose steps this optimizer makes independent of the gradient's size."""
-    paths: set[Path] = set()
-    for node in walk(read(state)):
-        keeps_direction = node.is_a((optax.ScaleByLionState, optax.contrib.MuonState))
-        for field in node.fields.keys() & (["mu"] if keeps_direction else _SQUARES):
-            paths.update(gradients(node.fields[field]))
-    return paths

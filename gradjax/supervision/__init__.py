@@ -1,0 +1,1 @@
+"""`supervise`: a training step that watches its run, keeps the evidence and rolls back."""

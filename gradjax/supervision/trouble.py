@@ -1,0 +1,86 @@
+"""Which trouble calls for a rollback, and how far back that must go.
+
+A false rollback harms a healthy run. A loss also rises in a curriculum, after a warm restart and in
+a GAN, and spikes are also frequent under sparse rewards. So those findings are only logged. What
+counts is what no change of the data can explain: weights that are broken, or that have grown.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradjax.reporting.finding import Finding
+from gradjax.supervision.snapshots import Snapshot
+from gradjax.supervision.state import State
+
+_BROKEN = ("diverged", "nonfinite_parameters", "nonfinite_moments", "exploded_weights")
+_GROWING = ("attention_logits", "activations", "relapse")
+# From one snapshot to the next, no healthy run's largest weight grows by this factor.
+_EXPLOSION = 30
+# Logits that pass this soon after a rollback show that the rate is still too high.
+_RELAPSE = 35
+
+
+class Trouble(NamedTuple):
+    """A reason to roll back. It is slow if the run could go on, but would end worse."""
+
+    is_slow: bool
+    onset: int
+    text: str
+
+
+def exploded_weights(state: State, row: dict[str, Any], last: Snapshot) -> list[Finding]:
+    """The finding on weights that have leapt since the last snapshot, unless the loss fell."""
+    key = "loss" if "loss" in row else "grad_norm"
+    has_leapt = state.largest_weight > _EXPLOSION * max(last.largest_weight, 1)
+    if not has_leapt or row[key] <= last.row.get(key, np.inf):
+        return []
+    text = (
+        f"The largest weight has leapt from {last.largest_weight:.3g} to "
+        f"{state.largest_weight:.3g} since step {last.step}. Either the learning rate is far too "
+        "high, or something other than the optimizer has written to it."
+    )
+    return [Finding("exploded_weights", None, (), text)]
+
+
+def relapse(row: dict[str, Any], start: Snapshot) -> list[Finding]:
+    """The finding on logits that have tripled since the run went back to `start`.
+
+    To wait until they pass 100 again would waste many calls, or leave the rate too high for good.
+    """
+    logits = [key for key in row if "attention_logit/" in key]
+    risen = [key for key in logits if row[key] > max(_RELAPSE, 3 * start.row.get(key, np.inf))]
+    text = f"Attention logits are growing again, and have passed {_RELAPSE}."
+    return [Finding("relapse", start.step + 1, tuple(risen), text)] if risen else []
+
+
+def trouble_in(
+    state: State,
+    found: list[Finding],
+    is_back: bool,
+    on_first_batch: Callable[[], list[Finding]] | None,
+) -> Trouble | None:
+    """The trouble among the findings, on which all processes agree.
+
+    Args:
+        state: The state that they are about.
+        found: This process's findings.
+        is_back: Whether the run has been rolled back lately. The last snapshot was then not early
+            enough, so the first sign of any kind counts as the onset.
+        on_first_batch: Gives the findings once the probe has been run on the run's first batch.
+            Growth that this does not show lies in the data. It is `None` to ignore slow trouble.
+    """
+    if state.counters.is_sweep:
+        return None
+    causes = [own for own in found if own.kind in _BROKEN]
+    is_broken, is_growing = state.agreed(bool(causes), any(x.kind in _GROWING for x in found))
+    if not is_broken:
+        if not is_growing or on_first_batch is None:
+            return None
+        causes = [own for own in on_first_batch() if own.kind in _GROWING]
+    signs = [own for own in found if own.kind in (*_GROWING, "rising_loss")] * is_back
+    onset = min((own.step for own in causes + signs if own.step), default=state.counters.step)
+    has_cause, negated_onset = state.agreed(bool(causes), -onset)
+    text = "\n".join(own.text for own in causes) or "Another process has found trouble."
+    return Trouble(not is_broken, -negated_onset, text) if has_cause else None

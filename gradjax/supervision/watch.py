@@ -1,0 +1,252 @@
+"""Looking at the state that a call has left, and acting on what it shows."""
+
+import functools
+import logging
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from gradjax.core.sharding.types import on_host
+from gradjax.core.states import read
+from gradjax.pipeline.pipeline import pipelines_in
+from gradjax.reporting.diagnosis import explain, findings
+from gradjax.reporting.finding import Finding
+from gradjax.reporting.history import ROLLED_BACK, History
+from gradjax.reporting.incidents import is_routine
+from gradjax.reporting.metrics import metrics
+from gradjax.supervision.evidence import Evidence
+from gradjax.supervision.snapshots import Snapshots
+from gradjax.supervision.state import State
+from gradjax.supervision.trouble import Trouble, exploded_weights, relapse, trouble_in
+
+Row = dict[str, Any]
+
+_LOGGER = logging.getLogger("gradjax")
+_REPLAY = "replay its incident: print(gradjax.check_numerics(train_step)(*incident.arguments))"
+_MOST_ROWS = 1000
+_RATE_DIVISOR = 3
+# A run is healthy again once it has come this many rows beyond the place of its last trouble.
+_HEALTHY_ROWS = 20
+# After slow trouble, a relapse counts for this many rows.
+_PROBATION_ROWS = 6
+
+
+class Watch:
+    """The history, the snapshots and the incidents of a run.
+
+    Attributes:
+        call: The latest call.
+        first_row: That of the first call that was not dropped. Growth is measured against it.
+        error: What is to be raised, as soon as that would not lose the caller's state.
+    """
+
+    def __init__(
+        self,
+        evidence: Evidence,
+        functions: Mapping[str, Callable[..., Any]],
+        every: int,
+        max_rollbacks: int,
+    ) -> None:
+        self.evidence = evidence
+        self.every = every
+        self.history: list[Row] = []
+        self.error: Exception | None = None
+        self._functions = functions
+        self._max_rollbacks = max_rollbacks
+
+    def start(self, state: State) -> None:
+        """Begins to watch a run, which may be one that the user has restored."""
+        self._leave_behind(state.counters.step)
+        self.call: Any = None
+        self.first_row: Row = {}
+        self._first_arguments: list[Any] = []
+        self._paths = state.form.paths
+        self._snapshots = Snapshots(self.every, copies=self._max_rollbacks > 0)
+        self._snapshots.take(state, self.first_row)
+        self._rollbacks = 0
+        self._healthy_from = 0
+        self._probation: Any = None
+        self._has_moved = False
+        self._logged_until: dict[str, float] = {}
+        # A model may have parameters of minus infinity on purpose.
+        self._known = {own[:3] for own in findings(state.tree) if own.kind.startswith("nonfinite")}
+
+    def is_continued_by(self, state: State) -> bool:
+        """Whether the state belongs to the run so far, and is no earlier one."""
+        is_earlier = self.call and state.counters.step < self.call.before.step
+        return state.form.paths == self._paths and not is_earlier
+
+    def review(self, state: State, is_row: bool) -> State:
+        """Looks at the latest call, once. It returns the state to go on with."""
+        call = self.call
+        if call is None or (call.is_reviewed and not state.counters.diverged):
+            return state
+        call.is_reviewed = True
+        is_dropped = call.drop_in(state) is not None
+        self._has_moved |= not is_dropped
+        if not is_dropped and not self.first_row:
+            self.first_row.update(self._row(state), step=call.before.step)
+            self._first_arguments = call.arguments
+        self.record_drop(state)
+        if not (is_row or call.is_incident or state.counters.diverged):
+            return state
+
+        row = self._row(state)
+        if is_row:
+            self.history.append(row)
+        found = self._findings(state, row) + exploded_weights(state, row, self._snapshots.kept[-1])
+        for finding in found:
+            if finding.kind not in ("overflow", "spike"):
+                self._warn(finding.kind, finding.text, until=np.inf)
+        may_slow_down = is_row and state.form.rate_factors and "probe" in self._functions
+        confirm = functools.partial(self._on_first_batch, state, row) if may_slow_down else None
+        trouble = trouble_in(state, found, self._rollbacks > 0, confirm)
+        # Trouble that has crept up since before the oldest snapshot may be the run's nature.
+        if trouble and not (trouble.is_slow and trouble.onset <= self._snapshots.kept[0].step):
+            state = self._rolled_back(state, trouble)
+        elif is_row and not is_dropped and not state.counters.streak:
+            self._snapshots.take(state, row)
+            self._rollbacks *= state.counters.step < self._healthy_from
+        if is_row:
+            self._thin_out()
+            self._notify("log", row["step"], dict(row))
+        return state
+
+    def record_drop(self, state: State) -> None:
+        """Makes an incident of the latest call, if it was dropped and that was not routine."""
+        call = self.call
+        kind = call.drop_in(state)
+        if kind is None or call.is_incident:
+            return
+        if kind == "overflow" and self._is_routine(state):
+            return
+        call.is_incident = True
+        texts = [own.text for own in findings(state.tree) if own.kind == kind]
+        text = "\n".join([f"Step {state.counters.step} was dropped.", *texts])
+        text = re.sub("run that step.*check_numerics.*", _REPLAY, text)
+        self._warn(kind, text, until=state.counters.step + self.every)
+        self._notify("on_incident", self.evidence.record(kind, text, call, state))
+
+    def figures(self, arguments: list[Any]) -> Mapping[str, Any]:
+        """What the probe gives for these arguments, of which the last holds the keywords."""
+        probe = self._functions.get("probe", lambda *args, **kwargs: {})
+        try:
+            figures = probe(*arguments[:-1], **arguments[-1])
+            if not isinstance(figures, Mapping):
+                raise ValueError(f"probe must return a dict, got a {type(figures).__name__}.")
+        except Exception as error:
+            error.add_note(
+                "gradjax.supervise calls probe with the arguments of train_step, so write: "
+                "probe=lambda state, batch: stats(state.params, batch, state=state)"
+            )
+            raise
+        return figures
+
+    def raise_any_error(self) -> None:
+        """Raises the error that is waiting, if there is one."""
+        error, self.error = self.error, None
+        if error:
+            raise error
+
+    def _row(self, state: State) -> Row:
+        values = {**metrics(state.tree), **self.call.scalars, "step": state.counters.step}
+        return {key: _number(value) for key, value in values.items()}
+
+    def _findings(self, state: State, row: Row) -> list[Finding]:
+        """The findings on the state and on the history, which ends in this row."""
+        steps = range(self.first_row.get("step", 0) + 1, row["step"])
+        rows = [self.first_row, *(own for own in self.history if own["step"] in steps), row]
+        found = findings(state.tree, history=rows if self.first_row else None)
+        start, end = self._probation or (None, 0)
+        if row["step"] <= end and self._rollbacks < self._max_rollbacks:
+            found += relapse(row, start)
+        return [own for own in found if own[:3] not in self._known]
+
+    def _on_first_batch(self, state: State, row: Row) -> list[Finding]:
+        figures = self.figures(self.call.signature.with_state(self._first_arguments, state.parts))
+        return self._findings(state, row | {key: _number(x) for key, x in figures.items()})
+
+    def _is_routine(self, state: State) -> bool:
+        """Whether the overflow is one by which a dynamic loss scale finds its limit."""
+        pipelines = pipelines_in(read(state.tree, view=lambda x: on_host(x).max()))
+        overflowed = [own for own in pipelines if own.overflowed]
+        has_bad_loss = not np.isfinite(_number(self.call.scalars.get("loss", 0.0)))
+        are_routine = [is_routine(own.guard, own.loss_scale) for own in overflowed]
+        return not state.agreed(has_bad_loss or not are_routine or not all(are_routine))[0]
+
+    def _rolled_back(self, state: State, trouble: Trouble) -> State:
+        step = state.counters.step
+        if self._rollbacks >= self._max_rollbacks:
+            self._fail(self._last_words(state, trouble))
+            return state
+        # The first divergence may have been bad data. So is one that no step has led to.
+        is_rate = trouble.is_slow or (self._rollbacks and self._has_moved)
+        divisor = _RATE_DIVISOR if is_rate and state.form.rate_factors else 1
+        self._snapshots.forget_from(trouble.onset)
+        target = self._snapshots.kept[-1].step
+        lowered = f", and the learning rate was divided by {divisor}" * (divisor > 1)
+        text = f"After step {step} the run went back to step {target}{lowered}.\n{trouble.text}"
+        _LOGGER.warning(text)
+        self._leave_behind(target)
+        self._notify("on_incident", self.evidence.record("rollback", text, self.call, state))
+        self._rollbacks += 1
+        self._healthy_from = 2 * step - target + _HEALTHY_ROWS * self.every
+        if trouble.is_slow:
+            start = self._snapshots.kept[-1]._replace(leaves=[])
+            self._probation = start, step + _PROBATION_ROWS * self.every
+        self._has_moved = False
+        self._logged_until.clear()
+        restored = self._snapshots.restored(state, divisor, self.call.donated)
+        self.call.before = restored.counters
+        return restored
+
+    def _last_words(self, state: State, trouble: Trouble) -> FloatingPointError:
+        text = explain(state.tree, history=self.history or None)
+        lines = [
+            f"The run has stopped after step {state.counters.step}, because its trouble has "
+            f"outlasted {self._rollbacks} rollbacks (max_rollbacks).",
+            *(line for line in trouble.text.splitlines() if line not in text),
+            text,
+        ]
+        if not state.form.rate_factors and self._has_moved:
+            lines.append("For rollbacks to lower the rate, end the chain in gradjax.rate_factor().")
+        return FloatingPointError("\n".join(lines))
+
+    def _leave_behind(self, step: int) -> None:
+        """Marks the rows after this step as no longer part of the run."""
+        if self.history:
+            self.history[-1][ROLLED_BACK] = min(step, self.history[-1].get(ROLLED_BACK, step))
+
+    def _thin_out(self) -> None:
+        if len(self.history) > _MOST_ROWS:
+            current = np.flatnonzero(History.of(self.history).is_current[: _MOST_ROWS // 2])
+            self.history[: _MOST_ROWS // 2] = [self.history[row] for row in current[::2]]
+
+    def _warn(self, kind: str, text: str, until: float) -> None:
+        """Logs a finding, unless one of its kind has been logged lately."""
+        if self.call.before.step >= self._logged_until.get(kind, 0):
+            _LOGGER.warning(text)
+        self._logged_until[kind] = until
+
+    def _notify(self, name: str, *args: Any) -> None:
+        try:
+            self._functions.get(name, lambda *args: None)(*args)
+        except Exception as error:
+            error.add_note(
+                f"This came from the function {name} of gradjax.supervise. Your state is intact. "
+                "Repair that function, or catch the error inside it so that training goes on."
+            )
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        # There may be no next call to raise it.
+        _LOGGER.error("gradjax.supervise is stopping the run: %r", error)
+        self.error = self.error or error
+
+
+def _number(value: Any) -> Any:
+    """A Python number. The members of a `vmap` or `pmap` count by their mean."""
+    array = on_host(value)
+    return array.astype(float).mean().item() if array.ndim else array.item()

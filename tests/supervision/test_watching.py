@@ -1,0 +1,184 @@
+"""The history, the log, the errors and the memory of a supervised run."""
+
+import logging
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import gradjax
+from tests.helpers import close, identical
+from tests.supervision.runs import (
+    SIZE,
+    batch,
+    chain,
+    new_state,
+    plain_step,
+    supervised,
+    train,
+    train_step,
+    weight_after,
+)
+
+TARGETS = np.random.default_rng(0).normal(1, 0.1, 20)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_healthy_run_has_the_bits_of_the_bare_one(dtype, caplog):
+    step = supervised()
+    state = train(step, new_state(dtype=dtype), TARGETS)
+    bare = train(train_step, new_state(chain(has_factor=False), dtype), TARGETS)
+    identical((state.params, state.guard, state.step), (bare.params, bare.guard, bare.step))
+    assert step.incidents == []
+    assert not caplog.records
+
+
+def test_a_row_holds_the_metrics_the_loss_and_the_probe():
+    logged = []
+    step = supervised(
+        probe=lambda state, target: {"weight": state.params["w"][0]},
+        log=lambda number, row: logged.append((number, row)),
+    )
+    train(step, new_state(), TARGETS[:8])
+    assert logged == [(4, step.history[0]), (8, step.history[1])]
+    row = step.history[1]
+    before = weight_after(TARGETS[:7])
+    close((row["weight"], row["loss"]), (before, SIZE * (before - TARGETS[7]) ** 2 / 2), 1e-4)
+    assert (row["step"], row["rate_factor"], row["dropped"]) == (8, 1, False)
+    assert {type(value) for value in row.values()} == {int, float, bool}
+
+
+@pytest.mark.parametrize(
+    ("outputs", "keys"),
+    [
+        ((), set()),
+        ((1.0, jnp.ones(3), jax.random.key(0), "text"), {"loss"}),
+        ((1.0, {"accuracy": jnp.bfloat16(1)}), {"loss", "accuracy"}),
+        (({"critic": {"loss": 1.0}, "tokens": 1},), {"critic/loss", "tokens"}),
+        ((1.0, 1.0), {"result/0", "result/1"}),
+    ],
+)
+def test_the_names_of_what_a_step_returns(outputs, keys):
+    step = gradjax.supervise(lambda *args: (train_step(*args)[0], *outputs), every=1)
+    state, *_ = step(new_state(), batch(1))
+    assert step.history[0].keys() - {"step", *gradjax.metrics(state)} == keys
+    assert all(step.history[0][key] == 1 for key in keys)
+
+
+def test_keywords_and_a_result_that_is_only_the_state():
+    def bare(state, target, *, factor):
+        return train_step(state, factor * target)[0]
+
+    step = gradjax.supervise(bare, every=1)
+    state = step(target=batch(1), state=new_state(), factor=2.0)
+    state = step(state, batch(1), factor=np.nan)
+    close(state.params["w"], weight_after([2]))
+    assert np.isnan(step.incidents[0].keywords["factor"])
+
+
+def test_a_finding_is_logged_once(caplog):
+    step = supervised(every=1)
+    rising = np.arange(60) ** 2 * (-1) ** np.arange(60)
+    with caplog.at_level(logging.WARNING, "gradjax"):
+        train(step, new_state(chain(rate=1e-6)), 1 + rising)
+    assert ["began to rise" in record.message for record in caplog.records] == [True]
+    assert step.incidents == []
+
+
+def test_the_history_and_the_copies_are_bounded(monkeypatch):
+    def counted(leaf):
+        copy = to_host(leaf)
+        if np.size(copy) == SIZE:
+            copies.append(weakref.ref(copy))
+            most.append(sum(own() is not None for own in copies))
+        return copy
+
+    copies = []
+    most = []
+    to_host = gradjax.supervision.host.to_host
+    for module in (gradjax.supervision.snapshots, gradjax.supervision.evidence):
+        monkeypatch.setattr(module, "to_host", counted)
+    monkeypatch.setattr(gradjax.supervision.watch, "_MOST_ROWS", 40)
+    step = supervised(every=2)
+    train(step, new_state(), [1, 1, np.nan] * 110)
+    assert max(most) == 6
+    assert len(step.incidents) == 100
+    assert len(step.history) <= 40
+    assert [step.history[row]["step"] for row in (0, -2, -1)] == [2, 328, 330]
+
+
+@pytest.mark.parametrize("inner", [train_step, jax.jit(plain_step)])
+def test_the_device_holds_one_state(inner):
+    def count():
+        return sum(array.size == SIZE for array in jax.live_arrays())
+
+    before = count()
+    step = gradjax.supervise(inner, every=2)
+    state = new_state()
+    for target in [1, 1, 1, np.nan, np.nan, np.nan, 1, 1]:
+        state, _ = step(state, batch(target))
+        assert count() == before + 1
+
+
+def test_a_state_without_a_guard_or_without_parameters_is_refused():
+    def apart(opt_state, params):
+        return tx.update(params, opt_state)[1], params
+
+    params = {"w": jnp.ones(2)}
+    tx = optax.adam(0.1)
+    with pytest.raises(ValueError, match=r"no guard .* gradjax.skip_nonfinite"):
+        gradjax.supervise(apart, carried=2)(tx.init(params), params)
+    tx = gradjax.skip_nonfinite(tx)
+    with pytest.raises(ValueError, match=r"no parameters .* carried=2"):
+        gradjax.supervise(apart)(tx.init(params), params)
+    opt_state, _ = gradjax.supervise(apart, carried=2)(tx.init(params), params)
+    close(optax.tree.get(opt_state, "mu"), {"w": 0.1})
+
+
+def test_a_step_that_does_not_return_its_state_loses_nothing():
+    def swapped(state, target):
+        return plain_step(state, target)[::-1]
+
+    state = new_state()
+    with pytest.raises(ValueError, match="return state, loss"):
+        gradjax.supervise(jax.jit(swapped, donate_argnums=0))(state, batch(1))
+    with pytest.raises(ValueError, match="Return the new state"):
+        gradjax.supervise(lambda state, target: (state, 0.0))(state, batch(1))
+    with pytest.raises(ValueError, match="attribute `result`") as error:
+        gradjax.supervise(lambda *args: train_step(*args)[::-1])(state, batch(1))
+    close(error.value.result[1].params["w"], weight_after([1]))
+
+
+def test_a_call_under_jit_is_refused():
+    with pytest.raises(ValueError, match=r"supervise\(jax.jit\(train_step\)\)"):
+        jax.jit(supervised())(new_state(), batch(1))
+
+
+@pytest.mark.parametrize("name", ["probe", "log", "on_incident"])
+@pytest.mark.parametrize("inner", [train_step, jax.jit(plain_step)])
+def test_a_callback_that_raises_leaves_the_state(name, inner):
+    def fails_once(*args):
+        calls.append(name)
+        return {"share": 1 / (len(calls) != 2)}
+
+    calls = []
+    step = gradjax.supervise(inner, every=2, **{name: fails_once})
+    state = new_state()
+    done = []
+    with pytest.raises(ZeroDivisionError, match=name):
+        for target in [1, np.nan, 2, np.nan, 3, 4]:
+            state, _ = step(state, batch(target))
+            done.append(target)
+    state = train(step, state, [5])
+    close(state.params["w"], weight_after([*filter(np.isfinite, done), 5]))
+
+
+def test_bad_arguments_are_refused():
+    for options in ({"every": 0}, {"keep": -1}, {"carried": 1.5}, {"log": 10}):
+        with pytest.raises(ValueError, match=f"{next(iter(options))} must be"):
+            supervised(**options)
+    with pytest.raises(ValueError, match="probe must return a dict"):
+        supervised(probe=lambda state, target: 1.0)(new_state(), batch(1))
