@@ -8,16 +8,15 @@ from typing import Any
 import jax
 from jax.tree_util import GetAttrKey, keystr
 
-from gradjax.core.trees import Path, Tree, named_leaves, nnx_classes
+from gradjax.core.trees import Path, Tree, is_nnx_class, named_leaves
 
 
 class Flat:
     """A tree as its `leaves`: first the plain ones, and then those of its NNX objects."""
 
     def __init__(self, tree: Tree) -> None:
-        classes = nnx_classes("Pytree", "Variable")
-        items, structure = jax.tree.flatten(tree, is_leaf=lambda node: isinstance(node, classes))
-        self.objects = {place: x for place, x in enumerate(items) if isinstance(x, classes)}
+        items, structure = jax.tree.flatten(tree, is_leaf=_is_object)
+        self.objects = {place: item for place, item in enumerate(items) if _is_object(item)}
         self._places = [place for place in range(len(items)) if place not in self.objects]
         # One split of all objects keeps the variables that they share.
         parts: Any = _nnx().split(self.objects) if self.objects else (None, None)
@@ -51,12 +50,11 @@ class Flat:
 
 def nnx_objects(tree: Tree) -> Tree:
     """The tree with `None` in place of every leaf that is no NNX object."""
-    classes = nnx_classes("Pytree", "Variable")
+    return jax.tree.map(lambda x: x if _is_object(x) else None, tree, is_leaf=_is_object)
 
-    def is_object(node: Any) -> bool:
-        return isinstance(node, classes)
 
-    return jax.tree.map(lambda x: x if is_object(x) else None, tree, is_leaf=is_object)
+def _is_object(node: Any) -> bool:
+    return is_nnx_class(type(node), "Pytree", "Variable")
 
 
 def _nnx() -> Any:

@@ -64,6 +64,12 @@ def nnx_classes(*names: str) -> tuple[type, ...]:
     return tuple(getattr(nnx, name) for name in names) if nnx else ()
 
 
+@functools.lru_cache
+def is_nnx_class(cls: Any, *names: str) -> bool:
+    """Whether the class is one of those. The cache saves the slow test of their metaclasses."""
+    return issubclass(cls, nnx_classes(*names))
+
+
 def is_fp8_variable(node: Any) -> bool:
     """Whether the node is an NNX variable that holds the state of an fp8 layer."""
     return _is_box(node) and any(cls.__name__ == FP8_COLLECTION for cls in type(node).__mro__)
@@ -189,10 +195,4 @@ def decode_names(text: Any) -> list[str]:
 
 
 def _is_box(node: Any) -> bool:
-    cls: Any = type(node)
-    return _is_box_class(cls)
-
-
-@functools.lru_cache
-def _is_box_class(cls: type) -> bool:
-    return issubclass(cls, (nnx_classes("Variable"), meta.AxisMetadata))
+    return is_nnx_class(type(node), "Variable") or meta.AxisMetadata in type(node).__mro__
