@@ -11,7 +11,7 @@ import optax
 from jax import Array
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from tqdm import trange
+from tqdm import tqdm
 
 import byte_lm
 import gradjax
@@ -81,10 +81,11 @@ def optimizer(args: argparse.Namespace) -> optax.GradientTransformation:
     watched = gradjax.track_layers if args.track_layers else lambda tx: tx
     if not args.adaptive_batch:
         tracker = gradjax.track_noise_scale(0.99, consecutive=args.microbatches == 1)
-        return watched(optax.chain(tracker, clip, byte_lm.adamw(args.learning_rate, args.steps)))
+        adamw = byte_lm.adamw(args.learning_rate, args.steps)
+        return watched(optax.chain(tracker, clip, adamw, gradjax.rate_factor()))
     # The number of updates is not known in advance, so the schedule counts steps.
     return gradjax.adaptive_batch(
-        watched(optax.chain(clip, optax.adamw(args.learning_rate, b2=0.99))),
+        watched(optax.chain(clip, optax.adamw(args.learning_rate, b2=0.99), gradjax.rate_factor())),
         min_every=1 if args.microbatches > 1 else 2,
         max_every=args.max_every,
         lr_multiplier=byte_lm.schedule(1.0, args.steps),
@@ -131,6 +132,7 @@ def main(argv: list[str] | None = None) -> tuple[float, list[dict[str, float]]]:
     shardings = jax.tree.map(sharding, jax.eval_shape(create))
     replicas = mesh.size if args.parallel == "data" else 1
     grad_fn = gradjax.value_and_grad(loss_fn, microbatches=args.microbatches, replicas=replicas)
+    activation_stats = gradjax.activation_stats(loss_fn, backward=False)
 
     @functools.partial(
         jax.jit, donate_argnums=0, out_shardings=(shardings, NamedSharding(mesh, P()))
@@ -140,31 +142,32 @@ def main(argv: list[str] | None = None) -> tuple[float, list[dict[str, float]]]:
         state = state.apply_gradients(grads=grads, stats=stats)
         return state, {"loss": loss, **gradjax.metrics(state)}
 
-    def batch(data: np.ndarray, step: int) -> Array:
-        windows = byte_lm.sample(data, args.batch_size, args.context, step)
+    def probe(state: gradjax.TrainState, windows: Array) -> dict:
+        return activation_stats(state.params, windows, state=state)
+
+    def batch(data: np.ndarray, seed: int) -> Array:
+        windows = byte_lm.sample(data, args.batch_size, args.context, seed)
         return jax.device_put(windows, NamedSharding(mesh, P("data")))
 
     with Checkpoints(args.checkpoint_dir, args.checkpoint_every) as checkpoints:
         fresh = jax.jit(create, out_shardings=shardings)()
         state, history = checkpoints.resume(fresh, sharding, "--width, --layers and --context")
         del fresh
-        bar = trange(
-            len(history),
-            args.steps,
-            initial=len(history),
-            total=args.steps,
-            disable=args.process_id > 0,
-        )
-        for step in bar:
-            state, metrics = train_step(state, batch(train, step))
-            history.append({key: float(value) for key, value in jax.device_get(metrics).items()})
-            bar.set_postfix(loss=f"{history[-1]['loss']:.3f}", refresh=False)
-            gradjax.raise_if_diverged(state)
-            checkpoints.save(state, history, force=step + 1 == args.steps)
+        # The plot shows every call, and every 50th also gets the row of `supervise`.
+        rows = []
+        step = gradjax.supervise(train_step, probe, log=lambda _, row: rows.append(row))
+        with tqdm(initial=int(state.step), total=args.steps, disable=args.process_id > 0) as bar:
+            while state.step < args.steps:
+                state, metrics = step(state, batch(train, len(history)))
+                history.append({key: float(x) for key, x in jax.device_get(metrics).items()})
+                history[-1].update(rows.pop() if rows else {})
+                bar.update(int(state.step) - bar.n)
+                bar.set_postfix(loss=f"{history[-1]['loss']:.3f}", refresh=False)
+                checkpoints.save(state, history, force=bool(state.step == args.steps))
 
     evaluate = jax.jit(loss_fn)
     loss = float(
-        np.mean([float(evaluate(state.params, batch(held_out, step))) for step in range(20)])
+        np.mean([float(evaluate(state.params, batch(held_out, seed))) for seed in range(20)])
     )
     if args.process_id == 0:
         args.plot.parent.mkdir(parents=True, exist_ok=True)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gradjax.reporting.history import History
+from gradjax.reporting.history import ROLLED_BACK, History
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -24,7 +24,7 @@ _DRAWN_OVER = {
 }
 _NOT_DRAWN = (
     *("skipped", "skipped_steps", "diverged", "dropped"),
-    *("updated", "calls_per_update", "spikes", "step"),
+    *("updated", "calls_per_update", "spikes", "step", ROLLED_BACK),
 )
 _HEAT_MAPS = ("grad_norm", "update_ratio", "param_norm", "activation_max")
 _MOST_LINES = 6
@@ -36,7 +36,7 @@ def plot_metrics(
     history: Iterable[Mapping[str, Any]] | Mapping[str, Any],
     path: str | os.PathLike[str] | None = None,
 ) -> "Figure":
-    """Draws a panel for each metric, and marks overflows and spikes in all of them.
+    """Draws a panel for each metric, and marks overflows, spikes and rollbacks in all of them.
 
     Thresholds are drawn over what they limit, and the batch size over the noise scale. The groups
     of `track_layers` become three heat maps: each group's gradient norm against its own median, in
@@ -206,10 +206,12 @@ def _in_natural_order(name: str) -> list[tuple[int, str]]:
 
 
 def _mark_drops(axes: Any, run: History, labelled: bool, start: float = 0, end: float = 1) -> None:
-    """Draws a line at each dropped step, between two shares of the panel's height."""
+    """Draws a line at each dropped step and rollback, between two shares of the panel's height."""
+    rollbacks = run[ROLLED_BACK] >= 0 if ROLLED_BACK in run else np.zeros(0, bool)
     for kind, colour, marked in (
-        ("overflow", "tab:red", run.overflows),
-        ("spike", "tab:purple", run.spikes),
+        ("dropped: overflow", "tab:red", run.overflows),
+        ("dropped: spike", "tab:purple", run.spikes),
+        ("rollback", "black", rollbacks),
     ):
         if marked.any():
             axes.vlines(
@@ -221,7 +223,7 @@ def _mark_drops(axes: Any, run: History, labelled: bool, start: float = 0, end: 
                 alpha=0.35 if start == 0 else 1,
                 linewidth=1,
                 clip_on=False,
-                label=f"dropped: {kind} ({marked.sum()})" if labelled else None,
+                label=f"{kind} ({marked.sum()})" if labelled else None,
             )
 
 

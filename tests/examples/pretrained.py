@@ -1,6 +1,8 @@
 """The fine-tuning example on the real distilgpt2. `make test-pretrained` runs it."""
 
+import jax
 import numpy as np
+import optax
 from flax import nnx
 from safetensors.numpy import load_file
 from scipy.special import softmax
@@ -10,7 +12,7 @@ import finetune_gpt2
 import gpt2
 import gradjax
 from tests.activations.by_hand import figures_of
-from tests.helpers import close, f64
+from tests.helpers import close, f64, identical, mesh_of
 
 ENGLISH = (
     "The town lies on the north bank of the river, about ten miles from the sea. For most of its "
@@ -38,6 +40,37 @@ def test_fine_tuning_in_fp16_lowers_the_held_out_loss(tmp_path):
     assert after < before - 0.1
     assert any(key.startswith("headroom/") for key in history[0])
     assert gradjax.findings(gradjax.dynamic_loss_scale(), history=history) == []
+
+
+def test_supervise_leaves_the_fine_tuning_alone():
+    def train(wrap):
+        run = finetune_gpt2.start(args, config, weights, mesh)
+        run.optimizer = nnx.Optimizer(run.model, tx, wrt=nnx.LoRAParam)
+        step = wrap(train_step)
+        for call in range(8):
+            step(run, jax.tree.map(lambda leaf, call=call: leaf[2 * call : 2 * call + 2], rows))
+        return step, jax.device_get(nnx.state(run.model, nnx.LoRAParam))
+
+    @nnx.jit
+    def train_step(run, batch):
+        loss, grads, stats = grad_fn(run.model, batch, state=run.optimizer)
+        gradjax.nnx.apply_gradients(run.model, run.optimizer, grads, stats=stats)
+        return loss
+
+    def probe(run, batch):
+        return stats(run.model, batch, state=run.optimizer)
+
+    args = finetune_gpt2.parse(["--lora", "8", "--precision", "fp32"])
+    config, weights, tokenizer = finetune_gpt2.read_model(finetune_gpt2.model_folder(args.model))
+    rows, _ = finetune_gpt2.read_rows(args, tokenizer)
+    mesh = mesh_of(data=1)
+    tx = gradjax.skip_nonfinite(optax.chain(optax.adamw(1e-3), gradjax.rate_factor()))
+    grad_fn = gradjax.nnx.value_and_grad(gpt2.next_token_loss, wrt=nnx.LoRAParam)
+    stats = gradjax.nnx.activation_stats(gpt2.next_token_loss, backward=False)
+    step, trained = train(lambda step: gradjax.supervise(step, probe, every=2))
+    assert len(step.history) == 4
+    assert step.incidents == []
+    identical(trained, train(lambda step: step)[1])
 
 
 def test_the_activations_are_those_of_a_forward_pass_by_hand():

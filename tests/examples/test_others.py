@@ -6,6 +6,7 @@ import pytest
 import adaptive_batch
 import balance_losses
 import critical_batch_size
+import overnight
 import survive_spikes
 import train_moe
 import train_pmap
@@ -113,3 +114,16 @@ def test_the_accelerator_command_keeps_its_deadlines(capfd):
     assert "so far" in capfd.readouterr().out
     assert accelerator.stages(quick=False)[-1].deadline < 8 * 60
     assert all((ROOT / path).exists() for path in accelerator.TESTS)
+
+
+def test_a_supervised_run_survives_the_night(tmp_path, capsys):
+    troubles = ["--troubles", "rate x30", "huge weight", "hopeless"]
+    flags = ["--seeds", "1", "--steps", "150", "--rates", "0.004", *troubles]
+    runs = overnight.main([*flags, "--plot", str(tmp_path / "night.png")])
+    losses = {key: own[0].loss for key, own in runs.items()}
+    assert losses["none", "supervise"] == losses["none", "skip_spikes"]
+    for trouble in ("rate x30", "huge weight"):
+        assert losses[trouble, "supervise"] < 1.05 * losses["none", "plain optax"]
+        assert losses[trouble, "plain optax"] > 1.05 * losses["none", "plain optax"]
+    assert "outlasted 3 rollbacks" in capsys.readouterr().out
+    assert (tmp_path / "night.png").exists()

@@ -46,6 +46,13 @@ def test_resuming_under_changed_flags(tmp_path, capsys):
         train_lm.main([*flags, "--width", "32"])
 
 
+def test_a_rate_that_is_far_too_high_is_lowered(tmp_path):
+    flags = [*SMALL, "--steps", "200", "--precision", "fp32", "--plot", str(tmp_path / "run.png")]
+    loss, history = train_lm.main([*flags, "--learning-rate", "0.6"])
+    assert history[-1]["rate_factor"] < 0.2
+    assert loss < 0.85 * byte_lm.unigram_entropy(byte_lm.load_text(None, 16)[0])
+
+
 def test_fp8_learns(tmp_path):
     flags = [*SMALL, "--steps", "150", "--precision", "fp8", "--plot", str(tmp_path / "run.png")]
     assert train_lm.main(flags)[0] < byte_lm.unigram_entropy(byte_lm.load_text(None, 16)[0])
