@@ -33,7 +33,9 @@ def test_code_blocks(page, capsys, tmp_path, monkeypatch):
 
 def test_the_readme_shows_a_real_report(capsys, tmp_path, monkeypatch):
     script, shown = re.search(
-        r"```python\n(.*?)```.*?```console\n(.*?)\n```", (ROOT / "README.md").read_text(), re.DOTALL
+        r"`train.py`.*?```python\n(.*?)```.*?```console\n(.*?)\n```",
+        (ROOT / "README.md").read_text(),
+        re.DOTALL,
     ).groups()
     monkeypatch.chdir(tmp_path)
     (tmp_path / "train.py").write_text(script)

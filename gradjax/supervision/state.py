@@ -124,7 +124,7 @@ def _copy_and_count(small: dict[int, Array], counters: list[list[Array]]) -> tup
     totals = [
         functools.reduce(jnp.maximum, map(jnp.max, calls)),
         *(sum(map(jnp.sum, own)) for own in (overflows, spikes, streaks, marks)),
-        sum(norm.max() > norm.min() for norm in norms),
+        sum(jnp.sum(norm.max() > norm.min()) for norm in norms),
     ]
     return jax.tree.map(jnp.copy, small), jnp.array(totals, jnp.int32)
 

@@ -34,7 +34,7 @@ def supervise(
     run it gives the same bits. It keeps up to four snapshots of the state in host memory. If the
     run has diverged, or its weights are broken, it goes back to one from before the trouble. Your
     data goes on, so the bad batches are left behind. With `rate_factor` in the chain it also goes
-    back if attention logits or activations run away, and then divides the learning rate by 3.
+    back if attention logits run away, and then divides the learning rate by 3.
 
     The result has two attributes. `history` is a list of rows for `explain` and `plot_metrics`.
     `incidents` lists the latest 100 dropped calls and rollbacks, each with its `step`, its `kind`
@@ -107,7 +107,8 @@ class Supervised:
         """The latest incidents, oldest first."""
         # No later call may come to look at the last one. One of several processes cannot do so.
         leaves = jax.tree.leaves(self._last_state)
-        if leaves and all(x.is_fully_addressable and not x.is_deleted() for x in _arrays(leaves)):
+        is_readable = all(x.is_fully_addressable and not x.is_deleted() for x in _arrays(leaves))
+        if leaves and is_readable and not self._watch.call.is_reviewed:
             self._watch.record_drop(State(self._last_state, self._form))
             self._watch.raise_any_error()
         return self._watch.evidence.incidents

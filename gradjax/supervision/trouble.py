@@ -15,7 +15,7 @@ from gradjax.supervision.snapshots import Snapshot
 from gradjax.supervision.state import State
 
 _BROKEN = ("diverged", "nonfinite_parameters", "nonfinite_moments", "exploded_weights")
-_GROWING = ("attention_logits", "activations", "relapse")
+_SIGNS = ("attention_logits", "activations", "rising_loss")
 # From one snapshot to the next, no healthy run's largest weight grows by this factor.
 _EXPLOSION = 30
 # Logits that pass this soon after a rollback show that the rate is still too high.
@@ -74,13 +74,21 @@ def trouble_in(
     if state.counters.is_sweep:
         return None
     causes = [own for own in found if own.kind in _BROKEN]
-    is_broken, is_growing = state.agreed(bool(causes), any(x.kind in _GROWING for x in found))
+    is_broken, is_growing = state.agreed(bool(causes), bool(_growth_in(found)))
     if not is_broken:
         if not is_growing or on_first_batch is None:
             return None
-        causes = [own for own in on_first_batch() if own.kind in _GROWING]
-    signs = [own for own in found if own.kind in (*_GROWING, "rising_loss")] * is_back
+        causes = _growth_in(on_first_batch())
+    signs = [own for own in found if is_back and own.kind in _SIGNS]
     onset = min((own.step for own in causes + signs if own.step), default=state.counters.step)
     has_cause, negated_onset = state.agreed(bool(causes), -onset)
     text = "\n".join(own.text for own in causes) or "Another process has found trouble."
     return Trouble(not is_broken, -negated_onset, text) if has_cause else None
+
+
+def _growth_in(found: list[Finding]) -> list[Finding]:
+    """Activations count only beside a rising loss, since a regression must grow to its targets."""
+    kinds = ["attention_logits", "relapse"]
+    if any(own.kind == "rising_loss" for own in found):
+        kinds.append("activations")
+    return [own for own in found if own.kind in kinds]

@@ -157,6 +157,26 @@ def test_growth_that_lies_in_the_data_is_no_reason_to_go_back(key):
     assert step.incidents == []
 
 
+@pytest.mark.parametrize("loss_rises", [False, True])
+def test_growing_activations_count_only_beside_a_rising_loss(loss_rises):
+    def with_loss(state, target):
+        state, _ = plain_step(state, target)
+        return state, 1 + loss_rises * state.params["w"][0]
+
+    def probe(state, target):
+        return {"activation_max/dense": 1 + state.params["w"][0] ** 3}
+
+    step = gradjax.supervise(jax.jit(with_loss), probe, every=1)
+    train(step, new_state(), [0.01] * 40 + [6] * 16)
+    assert bool(rollbacks(step)) == loss_rises
+
+
+def test_a_log_may_read_the_incidents():
+    step = supervised(probe=logits, log=lambda number, row: step.incidents)
+    train(step, new_state(gradjax.skip_spikes(chain(), max_norm=1e4)), [20, 1e6, 20, 20, 0])
+    assert kinds(step) == [(2, "spike"), (4, "rollback")]
+
+
 def test_a_run_that_the_user_has_restored_is_never_taken_forward():
     step = supervised()
     saved = jax.device_get(jax.tree.map(jnp.copy, train(step, new_state(), [1, 2])))
