@@ -1,8 +1,8 @@
 """`check_numerics`: a replay of one step that finds the line where a NaN is born.
 
 `program.py` traces the step, and `interpreter.py` walks through its operations. `execution.py` runs
-each one, and `ledger.py` gives every element that is not finite the label of the fault behind it.
-`verdict.py` then picks the earliest fault that reached the results, and `text.py` describes it.
+each one, and `ledger.py` records it, with the fault that `blame.py` finds behind each bad element.
+`verdict.py` then picks the earliest fault that reached the results, and `report.py` describes it.
 
 A fault is one event that makes elements NaN or infinite: an operation, an argument or a constant.
 """

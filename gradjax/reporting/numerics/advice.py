@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gradjax.reporting.numerics import jaxprs
+from gradjax.reporting.numerics import primitives
 from gradjax.reporting.numerics.sites import USER, Site
 from gradjax.reporting.numerics.values import Fault, FaultKind, limit_of
 from gradjax.reporting.numerics.verdict import Verdict
@@ -133,7 +133,7 @@ def _traits_of(fault: Fault, verdict: Verdict) -> dict[str, object]:
     # A function that a backward rule computes again can have a value that is not finite.
     is_derivative = verdict.backward and not depth > 0
     return {
-        "any": fault.operation not in jaxprs.KERNELS,
+        "any": fault.operation not in primitives.KERNELS,
         "argument": fault.path is not None,
         "came back": verdict.came_back,
         "infinity": fault.uses_mask,

@@ -40,8 +40,8 @@ def check_numerics(fn: Callable[..., Any]) -> Callable[..., "NumericsReport"]:
     def check(*args: Any, **kwargs: Any) -> "NumericsReport":
         from gradjax.reporting.numerics import interpreter, program, report, verdict
 
-        traced = program.trace(fn, args, kwargs)
+        traced = program.Program(fn, args, kwargs)
         ledger, results = interpreter.replay(traced)
-        return report.of(verdict.judge(traced, ledger, results))
+        return report.of(verdict.Verdict(traced, ledger, results))
 
     return check

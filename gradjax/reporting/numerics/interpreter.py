@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,15 +15,16 @@ from jax.extend.core import Literal
 from jax.sharding import PartitionSpec as P
 
 from gradjax.core.jaxprs import CALLS, apply, bodies, evaluate, manual_axes, opened, scan_counts
-from gradjax.reporting.numerics import jaxprs
 from gradjax.reporting.numerics.execution import Devices, Operation, auto_mesh, held
 from gradjax.reporting.numerics.ledger import Ledger
+from gradjax.reporting.numerics.primitives import IDENTITIES, PRINTS
 from gradjax.reporting.numerics.program import Program
-from gradjax.reporting.numerics.sites import Site, Source, source_of
+from gradjax.reporting.numerics.sites import Site, Source
 from gradjax.reporting.numerics.values import Routes, Value
 
 # After so many iterations, the body of a `while` runs as one program until it makes a new fault.
 _EXACT_ITERATIONS = 20
+_row = functools.partial(lax.dynamic_index_in_dim, keepdims=False)
 
 
 class _CheckFailedError(Exception):
@@ -64,7 +64,7 @@ class _Interpreter:
         self._tested: Routes = {}
         self._devices = program.devices
         self._is_on_one_device = len(program.devices) == jax.device_count()
-        self._plans: dict[Any, tuple[list[Source], dict[Any, int]]] = {}
+        self._plan = functools.cache(_plan)
         self._rules = {
             "scan": self._scan,
             "while": self._while,
@@ -82,39 +82,21 @@ class _Interpreter:
             known[variable] = self._constant(array, variable, outer)
 
         def read(atom: Any, site: Site) -> Value:
-            return (
-                self._constant(atom.val, atom, site) if isinstance(atom, Literal) else known[atom]
-            )
+            if isinstance(atom, Literal):
+                return self._constant(atom.val, atom, site)
+            return known[atom]
 
         first: Any = None
-        for place, (equation, source) in enumerate(zip(jaxpr.eqns, sources, strict=True)):
-            first = first if place and source.call == first.call else source
+        for index, (equation, source) in enumerate(zip(jaxpr.eqns, sources, strict=True)):
+            first = first if index and source.call == first.call else source
             site = outer.of(source, first)
             inputs = [read(atom, site) for atom in equation.invars]
             for atom in equation.invars:
-                if not isinstance(atom, Literal) and last_uses[atom] == place:
+                if not isinstance(atom, Literal) and last_uses[atom] == index:
                     known.pop(atom, None)
             results = zip(equation.outvars, self._equation(equation, inputs, site), strict=True)
             known.update((variable, value) for variable, value in results if variable in last_uses)
         return [read(atom, outer) for atom in jaxpr.outvars]
-
-    def _plan(self, jaxpr: Any) -> tuple[list[Source], dict[Any, int]]:
-        """The source of each equation, and the place of the last one that reads each variable."""
-        if jaxpr not in self._plans:
-            readers = [*(equation.invars for equation in jaxpr.eqns), jaxpr.outvars]
-            last_uses = {
-                atom: place
-                for place, atoms in enumerate(readers)
-                for atom in atoms
-                if not isinstance(atom, Literal)
-            }
-            if any(map(jaxprs.is_ref, last_uses)):
-                raise ValueError(
-                    "check_numerics cannot follow values through a jax.Ref. Check a function that "
-                    "takes and returns arrays, such as jax.value_and_grad(loss_fn)."
-                )
-            self._plans[jaxpr] = [source_of(equation) for equation in jaxpr.eqns], last_uses
-        return self._plans[jaxpr]
 
     def _constant(self, array: Any, atom: Any, site: Site) -> Value:
         array = held(array) if isinstance(array, Array) else np.asarray(array, atom.aval.dtype)
@@ -130,9 +112,9 @@ class _Interpreter:
         if name in CALLS:
             self.ledger.note_call(operands, site)
             return self.run(bodies(equation)[0], operands, site.inside(equation))
-        if name in jaxprs.IDENTITIES:
+        if name in IDENTITIES:
             return operands
-        if name in jaxprs.PRINTS:
+        if name in PRINTS:
             return []
         try:
             if name == "check":
@@ -153,9 +135,7 @@ class _Interpreter:
             self.ledger.failure = str(error), site
             raise _CheckFailedError from error
 
-    def _step(
-        self, name: str, function: Callable[..., Any], operands: list[Value], site: Site
-    ) -> Value:
+    def _step(self, name: str, function: Any, operands: list[Value], site: Site) -> Value:
         """Runs one of the interpreter's own operations."""
         return self.ledger.run(Operation(name, function, (), site.devices), operands, site)[0]
 
@@ -207,7 +187,7 @@ class _Interpreter:
         is_plain = not body.effects and not site.devices.shape and self._is_on_one_device
         if self._iterations[body] <= _EXACT_ITERATIONS or not is_plain:
             return []
-        iteration = Operation("body", _iteration, (body,), site.devices)
+        iteration = Operation("body", _iteration, (("body", body),), site.devices)
         try:
             pairs = list(zip(carry, iteration([x.array for x in fixed + carry]), strict=True))
         except (jax.errors.JaxRuntimeError, ValueError):
@@ -249,9 +229,9 @@ class _Interpreter:
 
         def cross(value: Value, spec: P, inwards: bool) -> Value:
             specs = (P(*outer, *spec), P(*devices.levels))
-            function = _add_axis if inwards else _drop_axis
+            function = jnp.expand_dims if inwards else jnp.squeeze
             specs = specs if inwards else specs[::-1]
-            operation = Operation("shard", function, (len(outer),), devices, specs)
+            operation = Operation("shard", function, (("axis", len(outer)),), devices, specs)
             return self.ledger.run(operation, [value], site)[0]
 
         inputs = [cross(operands.pop(0), spec, True) for spec in params["in_specs"]]
@@ -259,25 +239,25 @@ class _Interpreter:
         return [cross(results.pop(0), spec, False) for spec in params["out_specs"]]
 
 
-def _iteration(body: Any, *inputs: Array) -> list[Array]:
+def _plan(jaxpr: Any) -> tuple[list[Source], dict[Any, int]]:
+    """The source of each equation, and the index of the last one that reads each variable."""
+    readers = enumerate([*(equation.invars for equation in jaxpr.eqns), jaxpr.outvars])
+    last_uses = {x: index for index, atoms in readers for x in atoms if not isinstance(x, Literal)}
+    if any(isinstance(variable.aval, jax.ref.AbstractRef) for variable in last_uses):
+        raise ValueError(
+            "check_numerics cannot follow values through a jax.Ref. Check a function that "
+            "takes and returns arrays, such as jax.value_and_grad(loss_fn)."
+        )
+    return [Source(equation) for equation in jaxpr.eqns], last_uses
+
+
+def _iteration(*inputs: Array, body: Any) -> list[Array]:
     return evaluate(body, inputs, apply)
 
 
-def _row(stack: Array, index: Array) -> list[Array]:
-    return [lax.dynamic_index_in_dim(stack, index, keepdims=False)]
+def _stack(*rows: Array) -> Array:
+    return jnp.stack(rows)
 
 
-def _stack(*rows: Array) -> list[Array]:
-    return [jnp.stack(rows)]
-
-
-def _select(flags: Array, old: Array, new: Array) -> list[Array]:
-    return [lax.select(lax.broadcast_in_dim(flags, new.shape, tuple(range(flags.ndim))), new, old)]
-
-
-def _add_axis(axis: int, array: Array) -> list[Array]:
-    return [jnp.expand_dims(array, axis)]
-
-
-def _drop_axis(axis: int, array: Array) -> list[Array]:
-    return [jnp.squeeze(array, axis)]
+def _select(flags: Array, old: Array, new: Array) -> Array:
+    return lax.select(lax.broadcast_in_dim(flags, new.shape, tuple(range(flags.ndim))), new, old)

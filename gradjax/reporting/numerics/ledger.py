@@ -4,17 +4,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from jax.extend.core import Primitive
 
-from gradjax.reporting.numerics import births, blame, jaxprs, masks
-from gradjax.reporting.numerics.births import Event
+from gradjax.reporting.numerics import peaks, primitives
+from gradjax.reporting.numerics.blame import Blame
 from gradjax.reporting.numerics.execution import Operation
-from gradjax.reporting.numerics.layers import Layers
-from gradjax.reporting.numerics.peaks import Peaks
 from gradjax.reporting.numerics.sites import Site
-from gradjax.reporting.numerics.values import Fault, FaultKind, Route, Routes, Value, limit_of
+from gradjax.reporting.numerics.values import Fault, FaultKind, Route, Routes, Value
 
 # Gradients that are too large to square have an element above this.
 _HUGE = 2.0**32
+# What a gather takes from an embedding is an activation.
+_KEEP_A_PARAMETER = primitives.HAND_ON - {"gather"}
 
 
 class Ledger:
@@ -36,22 +37,22 @@ class Ledger:
         self.steering: Routes = {}
         self.failure: tuple[str, Site] | None = None
         self.huge_calls: list[list[float]] = []
-        self.peaks = Peaks()
-        self._layers = Layers()
-        self._mask = self._new(FaultKind.MASK)
+        self.peaks = peaks.Peaks()
+        self._clock = 0
+        # For a line and the parameter before its input, the parameter that this input met there.
+        self._met: dict[Any, str] = {}
+        self._new(FaultKind.MASK)
 
     def argument(self, array: Any, path: str, is_parameter: bool) -> Value:
         """The value of an argument."""
-        value = Value(array, parameter=(0, path) if is_parameter else None)
-        value.is_parameter = is_parameter
-        value.mask = masks.given(value)
+        value = Value(array, is_parameter=is_parameter)
+        value.parameter = (0, path) if is_parameter else None
+        value.mask = peaks.given_mask(value)
         if not np.isfinite(value.largest):
             bad = value.bad()
             is_mask = np.array_equal(bad, np.isneginf(value.real()))
-            fault = self._new(
-                FaultKind.MASK if is_mask else FaultKind.BORN, cause="input", path=path
-            )
-            fault.is_parameter = is_parameter
+            kind = FaultKind.MASK if is_mask else FaultKind.BORN
+            fault = self._new(kind, cause="input", path=path, is_parameter=is_parameter)
             fault.mark(array, bad)
             value.faults = {fault: Route.NONE}
         return value
@@ -59,11 +60,11 @@ class Ledger:
     def constant(self, array: Any, site: Site) -> Value:
         """The value of something that the program writes or closes over."""
         value = Value(array, is_constant=np.ndim(array) == len(site.devices.shape))
-        value.mask = 0.0 if value.is_constant else masks.given(value)
+        value.mask = 0.0 if value.is_constant else peaks.given_mask(value)
         if np.isfinite(value.largest):
             return value
         is_nan = np.isnan(value.real())
-        labels = value.bad() * np.float32(self._mask.label)
+        labels = value.bad() * np.float32(Fault.MASK_LABEL)
         if is_nan.any():
             fault = self._new(FaultKind.WRITTEN_NAN, site=site if value.is_constant else None)
             fault.mark(array, is_nan)
@@ -86,23 +87,24 @@ class Ledger:
         tested = _merged([operand.tested for operand in operands])
         is_constant = bool(operands) and all(operand.is_constant for operand in operands)
         # What only moves finite elements needs no look, except that a gather may fill in NaN.
-        only_moves = operation.name in blame.MOVES and operation.name != "gather"
-        for place, result in enumerate(results):
+        only_moves = operation.name in primitives.MOVES and operation.name != "gather"
+        for index, result in enumerate(results):
             result.is_constant = is_constant
             if not result.is_float:
                 result.tested = _merged([routes, tested])
                 continue
-            self._layers.follow(operation, operands, result, site)
-            result.mask = 0.0 if site.is_backward else masks.after(operation, operands)
+            self._follow_layer(operation, operands, result, site)
+            result.mask = 0.0 if site.is_backward else peaks.mask_after(operation, operands)
             if (routes or not only_moves) and not np.isfinite(result.largest):
-                self._explain(Event(operation, operands, result, place, site), routes, tested)
+                blame = Blame(operation, operands, result, index, site, self._new)
+                self._explain(blame, routes, tested)
             if not only_moves and not is_constant:
                 self.peaks.consider(result, site)
-        if operation.name in jaxprs.KERNELS and site.owner != "gradjax":
+        if operation.name in primitives.KERNELS and site.owner != "gradjax":
             self.kernels.setdefault(operation.name, site)
         if operation.name == "is_finite" and site.owner == "gradjax":
             self.rejected = _merged([self.rejected, routes])
-        if operation.is_primitive:
+        if isinstance(operation.function, Primitive):
             for fault, route in routes.items():
                 _note_use(fault, route, operation, results, site)
         return results
@@ -112,86 +114,51 @@ class Ledger:
         self.faults[fault.label] = fault
         return fault
 
-    def _explain(self, event: Event, routes: Routes, tested: Routes) -> None:
+    def _explain(self, blame: Blame, routes: Routes, tested: Routes) -> None:
         """Finds the fault behind each element of a result that is not finite."""
-        operation, operands, result, place, site = event
-        step = Route.BACKWARD if site.is_backward else Route.NONE
-        if operation.name not in blame.HAND_ON:
+        name, operands, result = blame.operation.name, blame.operands, blame.result
+        step = Route.BACKWARD if blame.site.is_backward else Route.NONE
+        if name not in primitives.HAND_ON:
             step |= Route.COMPUTED
             step |= Route.PARAMETER if any(x.is_parameter for x in operands) else Route.NONE
         result.written = next((x.written for x in reversed(operands) if x.written), None)
         result.is_all_bad = bool(result.bad().all())
         is_written = any(fault.kind <= FaultKind.WRITTEN_NAN for fault in routes)
-        if blame.has_one_source(operation, operands) and not is_written:
+        only_picks = name in primitives.MOVES or name in primitives.EXTREMES
+        adds_no_fault = name != "gather" and (only_picks or any(x.is_all_bad for x in operands))
+        if len(routes) == 1 and adds_no_fault and not is_written:
+            # One fault is behind all bad elements, so they need no look.
             result.faults = {fault: route | step for fault, route in routes.items()}
         else:
-            labels = blame.inherited(operation, operands, result, place)
-            if operation.name == "bitcast_convert_type" and tested:
-                labels[result.bad()] = max(fault.label for fault in tested)
-            self._label_fresh(event, labels)
-            for fault in routes:
-                if operation.name == "select_n" and fault.kind <= FaultKind.WRITTEN_NAN:
-                    self._label_selected(event, labels, fault)
-                elif operation.name not in blame.HAND_ON and fault.kind <= FaultKind.SPENT_MASK:
-                    self._label_used_mask(event, labels, fault)
             passed_on = {fault: route | Route.COMPUTED for fault, route in tested.items()}
-            self._attach(result, labels, passed_on | routes, step)
-        if operation.name == "select_n":
+            self._attach(result, blame.label(routes, tested), passed_on | routes, step)
+        if name == "select_n":
             for fault in result.faults:
                 if fault.elements is not None and fault.shape == result.array.shape:
                     fault.narrow(result.holds(fault))
 
-    def _label_fresh(self, event: Event, labels: np.ndarray) -> None:
-        """Labels the bad elements for which no operand is to blame."""
-        operation, operands, result, _, _ = event
-        fresh = result.bad() & (labels == 0)
-        if not fresh.any():
-            return
-        meant = fresh & masks.overflowed(operation, operands, result)
-        labels[meant] = self._mask.label
-        overflows = births.overflows(event)
-        is_log_of_zero = operation.name == "log" and not np.isnan(result.real()[fresh]).any()
-        kind = FaultKind.LOG_OF_ZERO if is_log_of_zero else FaultKind.BORN
-        self._label_new(event, labels, fresh & ~meant & overflows, FaultKind.BORN, cause="overflow")
-        self._label_new(event, labels, fresh & ~meant & ~overflows, kind)
-
-    def _label_selected(self, event: Event, labels: np.ndarray, written: Fault) -> None:
-        """A `where` may write its constant because of a fault, as in `where(isnan(x), nan, y)`."""
-        own = labels == written.label
-        is_in_gradjax = event.site.owner == "gradjax"
-        causes = [
-            fault.label
-            for fault, route in event.operands[0].tested.items()
-            if fault.kind > FaultKind.MASK and not fault.is_internal(route)
-        ]
-        if causes and (written.kind == FaultKind.WRITTEN_NAN or is_in_gradjax):
-            labels[own] = max(causes)
-        elif is_in_gradjax and (norm := births.unsquarable_norm(event)):
-            fields = {"cause": "overflow", "is_unsquarable": True, "needed": norm}
-            self._label_new(event, labels, own, FaultKind.BORN, **fields)
-
-    def _label_used_mask(self, event: Event, labels: np.ndarray, mask: Fault) -> None:
-        """A written infinity is no fault, but what arithmetic makes of it may be one."""
-        is_nan = (labels == mask.label) & np.isnan(event.result.real())
-        is_infinite = (labels == mask.label) & ~is_nan
-        fields = {"argument": mask if mask.path else mask.argument, "uses_mask": True}
-        if births.multiplies_by_infinity(event):
-            # A factor above 65504 becomes an infinite constant in fp16.
-            cause = "overflow" if limit_of(event.result.array.dtype) < 1e5 else "invalid"
-            self._label_new(event, labels, is_infinite, FaultKind.BORN, cause=cause, **fields)
-        else:
-            spent = is_infinite & births.spends(event, mask)
-            self._label_new(event, labels, spent, FaultKind.SPENT_MASK, **fields)
-        self._label_new(event, labels, is_nan, FaultKind.BORN, **fields)
-
-    def _label_new(
-        self, event: Event, labels: np.ndarray, elements: np.ndarray, kind: FaultKind, **fields: Any
+    def _follow_layer(
+        self, operation: Operation, operands: Sequence[Value], result: Value, site: Site
     ) -> None:
-        """Makes a new fault of some elements, if there are any."""
-        if elements.any():
-            fault = self._new(kind, site=event.site, **fields)
-            births.describe(fault, event, elements)
-            labels[elements] = fault.label
+        """Hands on the path of the latest parameter, which names the layer if no scope does."""
+        floats = [operand for operand in operands if operand.is_float and not operand.is_constant]
+        parameter = _latest([x for x in floats if x.is_parameter])
+        before = _latest([x for x in floats if not x.is_parameter and not x.is_gradient])
+        key = (site.line, operation.name, before and before[1])
+        result.is_gradient = site.is_backward
+        result.parameter = before
+        if parameter is not None:
+            self._clock += 1
+            result.parameter = (self._clock, parameter[1])
+            only_parameters = all(operand.is_parameter for operand in floats)
+            result.is_parameter = only_parameters and operation.name in _KEEP_A_PARAMETER
+            if not site.is_backward:
+                self._met[key] = parameter[1]
+        elif site.is_backward and key in self._met and len(floats) > 1:
+            # The gradient of a weight is computed from the layer's input, and not from the weight.
+            result.parameter = (self._clock, self._met[key])
+        elif site.is_backward and before is None:
+            result.parameter = _latest(floats)
 
     def _attach(self, value: Value, labels: np.ndarray, routes: Routes, step: Route) -> None:
         """Gives a value the faults that its labels name."""
@@ -201,6 +168,10 @@ class Ledger:
         faults = [self.faults[int(label)] for label in present]
         value.faults = {fault: routes.get(fault, Route.NONE) | step for fault in faults}
         value.labels = None if is_alone else labels
+
+
+def _latest(values: Sequence[Value]) -> tuple[int, str] | None:
+    return max((value.parameter for value in values if value.parameter), default=None)
 
 
 def _merged(all_routes: Sequence[Routes]) -> Routes:
@@ -215,11 +186,11 @@ def _note_use(
     fault: Fault, route: Route, operation: Operation, results: Sequence[Value], site: Site
 ) -> None:
     """Records what an operation did with a fault in its operands."""
-    if fault.site is None and site.frames and operation.name not in blame.HAND_ON:
+    if fault.site is None and site.frames and operation.name not in primitives.HAND_ON:
         fault.site = site
     fault.operation = fault.operation or (None if fault.path else operation.name)
     survives = any(fault in result.faults for result in results)
-    if survives and blame.is_opaque(operation) and site.owner != "gradjax":
+    if survives and operation.name not in primitives.TRANSPARENT and site.owner != "gradjax":
         fault.opaque = fault.opaque or operation.name
     if not survives and any(result.is_float for result in results):
         fault.absorbed_by = fault.absorbed_by or operation.name

@@ -1,4 +1,8 @@
-"""The lines whose values come nearest to the limit of their dtype."""
+"""The lines whose values come nearest to the limit of their dtype.
+
+A mask's large constant, such as -1e9 or the lowest number of a dtype, is no peak, so it is followed
+through the program. If it overflows to `-inf`, it still does what it is meant to do.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,11 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from gradjax.reporting.numerics import masks
+from gradjax.reporting.numerics import primitives
+from gradjax.reporting.numerics.execution import Operation
 from gradjax.reporting.numerics.sites import USER, Site
 from gradjax.reporting.numerics.values import Fault, Value, limit_of
 
 _COUNT = 10
+# The smallest constant of a mask in common use is 1e4, which bfloat16 rounds to this.
+_SMALLEST = 9984
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,9 +46,9 @@ class Peaks:
     def consider(self, value: Value, site: Site) -> None:
         """Takes a result into account."""
         if site.owner == USER and site.own_line:
-            self._keep(site, value.array.dtype, masks.largest_unmasked(value))
+            self._keep(site, value.array.dtype, _largest_unmasked(value))
 
-    def highest(self, overflows: Sequence[Fault], first: Sequence[Fault]) -> tuple[Peak, ...]:
+    def highest(self, overflows: Sequence[Fault], first: Sequence[Fault]) -> list[Peak]:
         """The highest peaks, with the overflows among them. The lines of `first` come first."""
         for fault in overflows:
             if fault.site and fault.owner == USER:
@@ -50,7 +57,7 @@ class Peaks:
         ranked = sorted(self._by_line.values(), key=share_of_limit, reverse=True)
         by_line = {line: self._by_line[line] for line in leading if line in self._by_line}
         by_line.update({(peak.file, peak.line): peak for peak in ranked})
-        return tuple(by_line.values())[:_COUNT]
+        return list(by_line.values())[:_COUNT]
 
     def _keep(self, site: Site, dtype: Any, largest: float) -> None:
         if site.own_line is None:
@@ -64,3 +71,54 @@ class Peaks:
 def share_of_limit(peak: Peak) -> float:
     """How near the peak is to the limit. An overflow is above 1."""
     return peak.largest / limit_of(peak.dtype)
+
+
+def given_mask(value: Value) -> float:
+    """The size of the mask if an argument or a constant holds only 0 and one large negative."""
+    if not _SMALLEST <= value.largest < np.inf:
+        return 0.0
+    elements = value.real()
+    is_zero = elements == 0
+    is_mask = (is_zero | (elements == -value.largest)).all()
+    return value.largest if is_mask and (is_zero.any() or elements.ndim == 0) else 0.0
+
+
+def mask_after(operation: Operation, operands: Sequence[Value]) -> float:
+    """The size of the mask in the result of an operation, or 0."""
+    floats = [operand for operand in operands if operand.is_float]
+    sizes = [operand.mask for operand in floats if not operand.is_constant]
+    if operation.name in primitives.MOVES and len(floats) > 1:
+        sizes += [x.largest for x in floats if x.is_constant and _is_mask_constant(x)]
+    if operation.name in primitives.APPLY_A_MASK or operation.name == "neg":
+        return min(filter(None, sizes), default=0.0)
+    constants = [operand for operand in floats if operand.is_constant]
+    if operation.name not in ("mul", "div") or len(constants) != 1 or len(floats) != 2:
+        return 0.0
+    factor = constants[0].largest
+    (other,) = (operand for operand in floats if not operand.is_constant)
+    if operation.name == "div":
+        return other.mask / factor if other is floats[0] and factor else 0.0
+    if _is_mask_constant(constants[0]) and other.largest == 1:
+        magnitudes = np.abs(other.real())
+        return factor if set(np.unique(magnitudes)) == {0, 1} else 0.0
+    return other.mask * factor
+
+
+def _largest_unmasked(value: Value) -> float:
+    """The largest finite magnitude, apart from the elements that hold a mask's constant."""
+    bound = value.mask / 2 or np.inf
+    if value.largest < bound:
+        return value.largest
+    if value.is_all_bad:
+        return 0.0
+    magnitudes = np.abs(value.real())
+    return float(np.where(magnitudes < bound, magnitudes, 0).max())
+
+
+def _is_mask_constant(value: Value) -> bool:
+    """A positive constant, which is subtracted, must be 1e4 or huge to be told from a factor."""
+    if not _SMALLEST <= value.largest < np.inf:
+        return False
+    is_negative = np.asarray(value.array).flat[0].real < 0
+    is_usual = value.largest <= 1e4 or value.largest >= min(1e9, limit_of(value.array.dtype))
+    return is_negative or is_usual

@@ -1,6 +1,5 @@
 """Traces the user's function into a jaxpr of its arrays, and names its arguments and results."""
 
-import dataclasses
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -35,9 +34,8 @@ class Argument(NamedTuple):
     is_in_guard: bool
 
 
-@dataclasses.dataclass(frozen=True)
 class Program:
-    """A traced call.
+    """A call of `fn`, traced on copies of its arguments.
 
     Attributes:
         result_paths: The names of the first results of the jaxpr.
@@ -49,77 +47,55 @@ class Program:
         has_new_streams: Whether NNX's random streams have moved on since a call that overflowed.
     """
 
-    jaxpr: Any
-    leaves: list[Argument]
-    result_paths: list[str]
-    new_guards: Any
-    old_guards: list[GuardState]
-    loss_scale: float | None
-    is_scale_restored: bool
-    devices: Any
-    has_new_streams: bool
+    def __init__(self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
+        names = _argument_names(fn, len(args))
+        flat = Flat((args, kwargs))
+        given = _traced_leaves(flat)
+        paths = [flat.paths[index] for index in given]
+        paths = [(names[int(at)] if part == "0" else at, *rest) for part, at, *rest in paths]
+        by_name = dict(zip(map(name_of, paths), given.values(), strict=True))
+        # Under jit even an array of zeros is a tracer.
+        _check_usable({"": jnp.zeros(()), **by_name})
+        earlier_scales = _scales_of_overflows((args, kwargs))
+        arrays = [jnp.asarray(earlier_scales.get(id(array), array)) for array in given.values()]
+        self.result_paths: list[str] = []
 
+        def of_arrays(*arrays: Array) -> tuple[list[Any], list[GuardState]]:
+            leaves = dict(enumerate(flat.leaves)) | dict(zip(given, arrays, strict=True))
+            own_args, own_kwargs = flat.rebuilt(list(leaves.values()))
+            result = fn(*own_args, **own_kwargs)
+            objects = nnx_objects(dict(zip(names, own_args, strict=True)) | own_kwargs)
+            results = Flat((result, objects))
+            traced = _traced_leaves(results)
+            for part, *rest in (results.paths[index] for index in traced):
+                self.result_paths.append(name_of(("result", *rest) if part == "0" else tuple(rest)))
+            return list(traced.values()), find((result, Flat(objects).objects), GuardState)
 
-def trace(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
-    """Traces `fn` on copies of its arguments."""
-    names = _argument_names(fn, len(args))
-    flat = Flat((args, kwargs))
-    given = _traced_leaves(flat)
-    paths = [flat.paths[place] for place in given]
-    paths = [(names[int(at)] if part == "0" else at, *rest) for part, at, *rest in paths]
-    # Under jit even an array of zeros is a tracer.
-    _check_usable(
-        {"": jnp.zeros(()), **dict(zip(map(name_of, paths), given.values(), strict=True))}
-    )
-    earlier_scales = _scales_of_overflows((args, kwargs))
-    arrays = [jnp.asarray(earlier_scales.get(id(array), array)) for array in given.values()]
-    result_paths: list[str] = []
+        try:
+            self.jaxpr, (_, new_guards) = jax.make_jaxpr(of_arrays, return_shape=True)(*arrays)
+        except _UNTRACEABLE as error:
+            raise ValueError(
+                "check_numerics must trace fn, as jit does, and that failed with "
+                f"{type(error).__name__}. Pass only the part that could be jitted, without "
+                "float(), NumPy or `if` on arrays. Close over static arguments, and pass NNX "
+                "objects as arguments: check_numerics(lambda model, batch: fn(model, batch, "
+                "config))."
+            ) from error
+        _check_usable({"that fn closes over": self.jaxpr.consts})
 
-    def of_arrays(*arrays: Array) -> tuple[list[Any], list[GuardState]]:
-        leaves = dict(enumerate(flat.leaves)) | dict(zip(given, arrays, strict=True))
-        own_args, own_kwargs = flat.rebuilt(list(leaves.values()))
-        result = fn(*own_args, **own_kwargs)
-        objects = nnx_objects(dict(zip(names, own_args, strict=True)) | own_kwargs)
-        results = Flat((result, objects))
-        traced = _traced_leaves(results)
-        for part, *rest in (results.paths[place] for place in traced):
-            result_paths.append(name_of(("result", *rest) if part == "0" else tuple(rest)))
-        return list(traced.values()), find((result, Flat(objects).objects), GuardState)
-
-    try:
-        jaxpr, (_, new_guards) = jax.make_jaxpr(of_arrays, return_shape=True)(*arrays)
-    except _UNTRACEABLE as error:
-        raise ValueError(
-            f"check_numerics must trace fn, as jit does, and that failed with "
-            f"{type(error).__name__}. Pass only the part that could be jitted, without float(), "
-            "NumPy or `if` on arrays. Close over static arguments, and pass NNX objects as "
-            "arguments: check_numerics(lambda model, batch: fn(model, batch, config))."
-        ) from error
-    _check_usable({"that fn closes over": jaxpr.consts})
-
-    old_guards = find((args, kwargs), GuardState)
-    in_guards = set(map(id, jax.tree.leaves(old_guards)))
-    are_parameters = _parameters(paths, arrays, [*names, *kwargs])
-    leaves = [
-        Argument(name_of(path), array, is_parameter, id(leaf) in in_guards)
-        for path, array, is_parameter, leaf in zip(
-            paths, arrays, are_parameters, given.values(), strict=True
-        )
-    ]
-    scales = [earlier_scales.get(id(x.scale), x.scale) for x in find((args, kwargs), LossScale)]
-    has_streams = any(path[-1] == "count" and (*path[:-1], "key") in paths for path in paths)
-    shardings = [x.sharding for x in arrays if isinstance(x.sharding, NamedSharding)]
-    return Program(
-        jaxpr=jaxpr,
-        leaves=leaves,
-        result_paths=result_paths,
-        new_guards=jax.tree.structure(new_guards),
-        old_guards=old_guards,
-        loss_scale=max((float(np.max(np.asarray(scale))) for scale in scales), default=None),
-        is_scale_restored=bool(earlier_scales),
-        devices=[*(shardings[0].mesh.devices.flat if shardings else ()), *jax.devices()],
-        has_new_streams=has_streams and any(np.any(guard.overflowed) for guard in old_guards),
-    )
+        self.new_guards = jax.tree.structure(new_guards)
+        self.old_guards = find((args, kwargs), GuardState)
+        in_guards = set(map(id, jax.tree.leaves(self.old_guards)))
+        are_in_guard = [id(leaf) in in_guards for leaf in given.values()]
+        are_parameters = _parameters(paths, arrays, [*names, *kwargs])
+        self.leaves = list(map(Argument, map(name_of, paths), arrays, are_parameters, are_in_guard))
+        scales = [earlier_scales.get(id(x.scale), x.scale) for x in find((args, kwargs), LossScale)]
+        self.loss_scale = max((float(np.max(np.asarray(x))) for x in scales), default=None)
+        self.is_scale_restored = bool(earlier_scales)
+        shardings = [x.sharding for x in arrays if isinstance(x.sharding, NamedSharding)]
+        self.devices = [*(shardings[0].mesh.devices.flat if shardings else ()), *jax.devices()]
+        has_streams = any(path[-1] == "count" and (*path[:-1], "key") in paths for path in paths)
+        self.has_new_streams = has_streams and any(np.any(x.overflowed) for x in self.old_guards)
 
 
 def _traced_leaves(flat: Flat) -> dict[int, Any]:

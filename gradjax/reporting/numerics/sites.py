@@ -4,13 +4,14 @@ import dataclasses
 import functools
 import itertools
 import os
+import re
 import sys
 import sysconfig
+from types import CodeType
 from typing import Any, NamedTuple
 
-from gradjax.reporting.numerics import jaxprs
+from gradjax.core.jaxprs import opened
 from gradjax.reporting.numerics.execution import Devices
-from gradjax.reporting.numerics.jaxprs import Frame
 
 USER = "user"
 # The operations of these libraries are their own. Those of the others belong to their caller.
@@ -18,15 +19,32 @@ _OWNERS = ("gradjax", "optax")
 _FRAMEWORKS = ("jax", "jaxlib", "flax", "equinox", "chex", "jaxtyping")
 
 
-class Source(NamedTuple):
-    """What one equation says about its place, without the equations around it."""
+class Frame(NamedTuple):
+    """An expression in a source file. `columns` is `None` if it spans several lines."""
 
-    frames: tuple[Frame, ...]
-    owner: str | None
-    scopes: tuple[str, ...]
-    phase: str | None
-    call: int
-    names: frozenset[str]
+    file: str
+    line: int
+    columns: tuple[int, int] | None
+
+
+class Source:
+    """What one equation says about its place, without the equations around it. See `Site`."""
+
+    def __init__(self, equation: Any) -> None:
+        traceback = equation.source_info.traceback
+        # The calls that made the equation, innermost first, as far as the enclosing jaxpr.
+        calls = list(zip(*traceback.raw_frames(), strict=True)) if traceback else []
+        authors = [_author_of(code.co_filename) for code, _ in calls]
+        self.frames = tuple(_frame_at(*c) for c in calls if _author_of(c[0].co_filename) == USER)
+        self.owner = next((author for author in authors if author in (USER, *_OWNERS)), None)
+        self.scopes, self.phase = _name_stack(equation)
+        # An equation shares this number with the next ones if they prepare its derivative.
+        self.call = id(traceback)
+        self.names = {equation.primitive.name, str(equation.params.get("name"))}
+        for code, _ in calls[: authors.index(USER) if self.frames else None]:
+            self.names.update(code.co_qualname.split("."))
+            if f"{os.sep}scipy{os.sep}" in code.co_filename:
+                self.names.add("jax.scipy")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +80,7 @@ class Site:
     @property
     def own_frames(self) -> tuple[Frame, ...]:
         """The frames from the user's own line on, without those of an installed package."""
-        return tuple(frame for frame in self.frames if not frame.is_installed) or self.frames
+        return tuple(frame for frame in self.frames if "-packages" not in frame.file) or self.frames
 
     @property
     def own_line(self) -> tuple[str, int] | None:
@@ -92,7 +110,7 @@ class Site:
             phase=source.phase or self.phase,
             call=source.call,
             follows_primal=source is not first,
-            names=source.names | first.names | (frozenset() if is_new_line else self.names),
+            names=(frozenset() if is_new_line else self.names) | source.names | first.names,
         )
 
     def inside(self, equation: Any) -> "Site":
@@ -102,7 +120,8 @@ class Site:
         """
         name = equation.primitive.name
         if name == "jit":
-            is_in_jax = _author_of(jaxprs.file_of(equation.params["jaxpr"])) == "jax"
+            jaxpr, _ = opened(equation.params["jaxpr"])
+            is_in_jax = _author_of(jaxpr.debug_info.func_filename or "") == "jax"
         else:
             is_in_jax = self.is_in_jax and name.startswith("custom_")
         return dataclasses.replace(self, is_in_jax=is_in_jax)
@@ -112,17 +131,31 @@ class Site:
         return dataclasses.replace(self, iteration=(*self.iteration, index))
 
 
-def source_of(equation: Any) -> Source:
-    """Reads an equation's traceback and name stack."""
-    calls = [(_author_of(call[0].co_filename), call) for call in jaxprs.frames(equation)]
-    frames = tuple(jaxprs.frame_at(*call) for author, call in calls if author == USER)
-    owner = next((author for author, _ in calls if author in (USER, *_OWNERS)), None)
-    inside = [code for _, (code, _) in itertools.takewhile(lambda pair: pair[0] != USER, calls)]
-    names = {word for code in inside for word in code.co_qualname.split(".")}
-    names |= {equation.primitive.name, str(equation.params.get("name"))}
-    names |= {"jax.scipy" for code in inside if f"{os.sep}scipy{os.sep}" in code.co_filename}
-    scopes, phase = jaxprs.name_stack(equation)
-    return Source(frames, owner, scopes, phase, jaxprs.call_of(equation), frozenset(names))
+def _frame_at(code: CodeType, offset: int) -> Frame:
+    line, last_line, start, end = _position(code, offset)
+    columns = (start, end) if line == last_line and start is not None else None
+    return Frame(code.co_filename, line or code.co_firstlineno, columns)
+
+
+@functools.lru_cache(maxsize=4096)
+def _position(code: CodeType, offset: int) -> Any:
+    # Each instruction takes two bytes.
+    return next(itertools.islice(code.co_positions(), max(offset, 0) // 2, None))
+
+
+def _name_stack(equation: Any) -> tuple[tuple[str, ...], str | None]:
+    """The equation's named scopes, and "backward" or "recomputed" if it starts such a pass."""
+    scopes = []
+    phase = None
+    for word in re.findall(r"[^/()]+\(?", str(equation.source_info.name_stack)):
+        if word == "transpose(":
+            phase = "backward"
+        elif word == "rematted_computation":
+            phase = "recomputed"
+        # Transforms, einsum and Equinox add names that say nothing about the layer.
+        elif not re.search(r"\($|,|->|^eqx\.|^checkpoint$", word):
+            scopes.append(word)
+    return tuple(scopes), phase
 
 
 @functools.cache

@@ -71,7 +71,7 @@ class Fault:
     Attributes:
         number: Its place in time among all faults.
         shape: That of the array which held it first, with the leading axes for devices.
-        elements: The elements of that array that it spoiled, as packed bits.
+        elements: The elements of that array that it made non-finite, as packed bits.
         first: The flat index of the first of them that no `where` has discarded.
         value: That element.
         argument: The fault of an argument, if this one only makes use of that.
@@ -85,6 +85,9 @@ class Fault:
         absorbed_by: The first operation that made finite numbers of all of it.
         opaque: An operation that it went through, whose elements cannot be told apart.
     """
+
+    # All written infinities are one fault, which comes last.
+    MASK_LABEL = 1
 
     kind: FaultKind
     number: int
@@ -115,7 +118,7 @@ class Fault:
     def label(self) -> int:
         """A number above 0, which is larger for a higher kind, and then for an earlier fault."""
         if self.kind == FaultKind.MASK and self.path is None:
-            return 1  # All written infinities are one fault, which comes last.
+            return self.MASK_LABEL
         return (self.kind + 1) * _LABELS_OF_A_KIND - self.number
 
     @property
@@ -141,7 +144,7 @@ class Fault:
         return device, index[len(devices.levels) :]
 
     def mark(self, array: Any, elements: np.ndarray) -> None:
-        """Records the elements of `array` that it spoiled."""
+        """Records the elements of `array` that it made non-finite."""
         self.dtype = np.dtype(array.dtype)
         self.shape = array.shape
         self.elements = np.packbits(elements, axis=None)
@@ -151,8 +154,8 @@ class Fault:
 
     def narrow(self, remaining: np.ndarray) -> None:
         """Moves `first` past the elements that a `where` has discarded."""
-        spoiled = np.unpackbits(self.elements, count=remaining.size).astype(bool)
-        kept = spoiled & remaining.ravel()
+        own = np.unpackbits(self.elements, count=remaining.size).astype(bool)
+        kept = own & remaining.ravel()
         if kept.any() and np.argmax(kept) > self.first:
             self.first = int(np.argmax(kept))
             self.operands = tuple(operand._replace(element=None) for operand in self.operands)
@@ -198,7 +201,18 @@ class Value:
     @functools.cached_property
     def largest(self) -> float:
         """The largest magnitude. It is finite only if all elements are."""
-        return _largest(self.array) if self.is_float and self.array.size else 0.0
+        array = self.array
+        if not self.is_float or not array.size:
+            return 0.0
+        if not isinstance(array, np.ndarray):
+            return float(_largest_on_device(array))
+        if array.itemsize == 2:
+            # NumPy is slow on 16-bit floats. Without the sign, their bits are in the order of their
+            # magnitudes, with NaN last.
+            bits = max(int(array.view(np.int16).max()), int(array.view(np.uint16).max()) - 2**15)
+            return float(np.uint16(bits).view(array.dtype))
+        real = as_real(array)
+        return abs(float(np.maximum(real.max(), -real.min())))
 
     def real(self) -> np.ndarray:
         """The elements on the host, as real numbers of at least 32 bits."""
@@ -233,18 +247,6 @@ def as_real(array: Any) -> np.ndarray:
 def limit_of(dtype: Any) -> float:
     """The largest finite number of a dtype."""
     return float(jnp.finfo(dtype).max)
-
-
-def _largest(array: Any) -> float:
-    if not isinstance(array, np.ndarray):
-        return float(_largest_on_device(array))
-    if array.itemsize == 2:
-        # NumPy is slow on 16-bit floats. Without the sign, their bits are in the order of their
-        # magnitudes, with NaN last.
-        bits = max(int(array.view(np.int16).max()), int(array.view(np.uint16).max()) - 2**15)
-        return float(np.uint16(bits).view(array.dtype))
-    real = as_real(array)
-    return abs(float(np.maximum(real.max(), -real.min())))
 
 
 @jax.jit

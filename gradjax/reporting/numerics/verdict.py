@@ -1,6 +1,5 @@
 """Decides which faults count, and which of them is the origin."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,12 +8,11 @@ import numpy as np
 
 from gradjax.core.trees import decode_names
 from gradjax.pipeline.guard import GuardState
-from gradjax.reporting.numerics import jaxprs
+from gradjax.reporting.numerics import primitives
 from gradjax.reporting.numerics.ledger import Ledger
-from gradjax.reporting.numerics.peaks import Peak
 from gradjax.reporting.numerics.program import Program
 from gradjax.reporting.numerics.sites import USER
-from gradjax.reporting.numerics.values import Fault, FaultKind, Route, Routes, Value
+from gradjax.reporting.numerics.values import Fault, FaultKind, Route, Value
 
 
 class _Arrival(NamedTuple):
@@ -25,7 +23,6 @@ class _Arrival(NamedTuple):
     path: str | None = None
 
 
-@dataclasses.dataclass(frozen=True)
 class Verdict:
     """What the replay has shown.
 
@@ -43,89 +40,61 @@ class Verdict:
         largest_leaves: Of gradients that are too large to square, the largest or its candidates.
     """
 
-    origin: Fault | None
-    use: Fault | None
-    backward: bool
-    came_back: bool
-    reached: list[str]
-    is_dropped: bool
-    recovered: list[Fault]
-    discarded: list[Fault]
-    deciding: tuple[Fault, str] | None
-    meant: list[str]
-    largest_leaves: list[str]
-    peaks: tuple[Peak, ...]
-    ledger: Ledger
-    program: Program
+    def __init__(self, program: Program, ledger: Ledger, results: Sequence[Value]) -> None:
+        self.program = program
+        self.ledger = ledger
+        arrays = [np.asarray(value.array) for value in results[len(program.result_paths) :]]
+        guards = [] if ledger.failure else jax.tree.unflatten(program.new_guards, arrays)
+        dropping = [guard for guard in guards if _has_dropped(guard, program.old_guards)]
+        self.is_dropped = bool(dropping)
+        named = list(zip(program.result_paths, results, strict=False))
+        self.deciding = min(_deciding(named), key=lambda pair: pair[0].number, default=None)
+        self.meant = [path for path, value in named if value.faults]
+
+        arrivals = _arrivals(named, ledger, self.is_dropped)
+        for fault, route, _ in arrivals:
+            # To be a result is a use too, though no later operation has seen it.
+            fault.is_used_forward |= not route & Route.BACKWARD
+        faults = list(ledger.faults.values())
+        roots = {fault: _root(fault, faults) for fault in {fault for fault, _, _ in arrivals}}
+        self.origin = origin = min(roots.values(), key=_precedence, default=None)
+        own = [arrival for arrival in arrivals if roots[arrival.fault] is origin]
+        only_backward = all(route & Route.BACKWARD for _, route, _ in own)
+        self.use = min((f for f, _, _ in own if f.argument), key=lambda f: f.number, default=None)
+        self.backward = origin is not None and _is_backward(origin, only_backward)
+        self.came_back = origin is not None and origin.discarded_at is not None and only_backward
+        self.reached = [path for _, _, path in own if path is not None]
+        is_unsquarable = origin is not None and origin.is_unsquarable
+        self.largest_leaves = _largest_leaves(dropping, program, ledger) if is_unsquarable else []
+
+        blamed = {fault.site.line for fault in (*roots, *roots.values()) if fault.site}
+        end = origin.number if origin else len(faults)
+        harmless = [f for f in faults[:end] if f.owner == USER and f.kind >= FaultKind.LOG_OF_ZERO]
+        harmless = [fault for fault in harmless if fault.site and fault.site.line not in blamed]
+        self.recovered = _one_for_each_line([f for f in harmless if f.cause == "overflow"])
+        self.discarded = _one_for_each_line([f for f in harmless if f.cause != "overflow"])
+        overflows = [fault for fault in faults if fault.cause == "overflow"]
+        self.peaks = ledger.peaks.highest(overflows, first=self.recovered)
 
 
-def judge(program: Program, ledger: Ledger, results: Sequence[Value]) -> Verdict:
-    """Reads the record of a replay."""
-    count = len(program.result_paths)
-    arrays = [np.asarray(value.array) for value in results[count:]]
-    guards = [] if ledger.failure else jax.tree.unflatten(program.new_guards, arrays)
-    dropping = [guard for guard in guards if _has_dropped(guard, program.old_guards)]
-    named = list(zip(program.result_paths, results, strict=False))
-    arrivals = _arrivals(named, ledger.rejected, bool(dropping))
-    steering = [item for item in ledger.steering.items() if item[0].kind > FaultKind.SPENT_MASK]
-    arrivals = arrivals or [_Arrival(fault, route) for fault, route in steering]
-
-    for fault, route, _ in arrivals:
-        # To be a result is a use too, though no later operation has seen it.
-        fault.is_used_forward |= not route & Route.BACKWARD
-
-    faults = list(ledger.faults.values())
-    roots = {fault: _root(fault, faults) for fault in {fault for fault, _, _ in arrivals}}
-    origin = min(roots.values(), key=_precedence, default=None)
-    own = [arrival for arrival in arrivals if roots[arrival.fault] is origin]
-    only_backward = bool(own) and all(route & Route.BACKWARD for _, route, _ in own)
-
-    blamed = {fault.site.line for fault in (*roots, *roots.values()) if fault.site}
-    end = origin.number if origin else len(faults)
-    harmless = [f for f in faults[:end] if f.owner == USER and f.kind >= FaultKind.LOG_OF_ZERO]
-    harmless = [fault for fault in harmless if fault.site and fault.site.line not in blamed]
-    recovered = _one_for_each_line([f for f in harmless if f.cause == "overflow"])
-    overflows = [fault for fault in faults if fault.cause == "overflow"]
-    is_unsquarable = origin is not None and origin.is_unsquarable
-    return Verdict(
-        origin=origin,
-        use=min((f for f, _, _ in own if f.argument), key=lambda f: f.number, default=None),
-        backward=origin is not None and _is_backward(origin, only_backward),
-        came_back=origin is not None and origin.discarded_at is not None and only_backward,
-        reached=[path for _, _, path in own if path is not None],
-        is_dropped=bool(dropping),
-        recovered=recovered,
-        discarded=_one_for_each_line([f for f in harmless if f.cause != "overflow"]),
-        deciding=min(_deciding(named), key=lambda pair: pair[0].number, default=None),
-        meant=[path for path, value in named if value.faults],
-        largest_leaves=_largest_leaves(dropping, program, ledger) if is_unsquarable else [],
-        peaks=ledger.peaks.highest(overflows, first=recovered),
-        ledger=ledger,
-        program=program,
-    )
-
-
-def _arrivals(
-    results: Sequence[tuple[str, Value]], rejected: Routes, is_dropped: bool
-) -> list[_Arrival]:
-    """The faults that spoil a result, or that gradjax rejects."""
+def _arrivals(results: list[tuple[str, Value]], ledger: Ledger, is_dropped: bool) -> list[_Arrival]:
+    """The faults that spoil a result or that gradjax rejects, or else those that steer the run."""
     arrivals = [
         _Arrival(fault, route, path)
         for path, value in results
         for fault, route in value.faults.items()
         if _spoils(fault, route, value)
     ]
-    arrivals += [_Arrival(*item) for item in rejected.items() if _is_rejected(*item)]
+    arrivals += [_Arrival(*item) for item in ledger.rejected.items() if _is_rejected(*item)]
     unsquarable = [arrival.fault for arrival in arrivals if arrival.fault.is_unsquarable]
     if unsquarable:
         # Of gradjax's own overflows only the last one counts, which is at the line of the update.
         last = max(unsquarable, key=lambda fault: fault.number)
         return [a for a in arrivals if a.fault is last or not a.fault.is_internal(a.route)]
     if is_dropped and not arrivals:
-        return [
-            _Arrival(fault, rejected[fault]) for fault in rejected if fault.kind > FaultKind.MASK
-        ]
-    return arrivals
+        arrivals = [_Arrival(f, r) for f, r in ledger.rejected.items() if f.kind > FaultKind.MASK]
+    steering = [_Arrival(f, r) for f, r in ledger.steering.items() if f.kind > FaultKind.SPENT_MASK]
+    return arrivals or steering
 
 
 def _deciding(results: Sequence[tuple[str, Value]]) -> list[tuple[Fault, str]]:
@@ -159,7 +128,7 @@ def _spoils(fault: Fault, route: Route, result: Value) -> bool:
     if fault.kind == FaultKind.SPENT_MASK:
         if fault.is_internal(route):
             return False
-        is_loss = fault.operation in jaxprs.SUMS or result.array.ndim == 0
+        is_loss = fault.operation in primitives.SUMS or result.array.ndim == 0
         elements = result.real()[result.holds(fault)]
         return is_loss or fault.argument is not None or bool(np.isposinf(elements).any())
     return fault.path is None or bool(route & Route.COMPUTED)
@@ -169,9 +138,8 @@ def _is_rejected(fault: Fault, route: Route) -> bool:
     """Whether a tested fault counts. gradjax also tests its own statistics, and old values."""
     if fault.is_unsquarable:
         return True
-    is_handed_on = not route & Route.COMPUTED and (
-        fault.path or fault.kind == FaultKind.WRITTEN_NAN
-    )
+    is_given = fault.path or fault.kind == FaultKind.WRITTEN_NAN
+    is_handed_on = is_given and not route & Route.COMPUTED
     return fault.kind > FaultKind.MASK and not is_handed_on and not fault.is_internal(route)
 
 
@@ -198,14 +166,11 @@ def _root(fault: Fault, faults: Sequence[Fault]) -> Fault:
         is_repeated = site.phase == "recomputed" and earlier.operation == fault.operation
         has_no_value = earlier.discarded_at is not None or other.frames[0] == site.frames[0]
         is_trap = is_derivative and has_no_value and earlier.path is None
-        if (is_repeated and is_alike) or (is_trap and _overlap(earlier, fault)):
+        # A derivative may have another shape, and may then concern the same elements.
+        overlaps = earlier.shape != fault.shape or (earlier.elements & fault.elements).any()
+        if (is_repeated and is_alike) or (is_trap and overlaps):
             return earlier
     return fault
-
-
-def _overlap(earlier: Fault, later: Fault) -> bool:
-    """Whether two faults may concern the same elements. A derivative may have another shape."""
-    return earlier.shape != later.shape or bool((earlier.elements & later.elements).any())
 
 
 def _prepares_derivative(fault: Fault) -> bool:
