@@ -1,11 +1,12 @@
-"""`adopt`: the checks of its arguments, and its steps in their order.
+"""`adopt`: the checks of its arguments, its steps in their order, and its report.
 
 Both states are cut into parts, one for each transform. The steps then fill a `Plan`, which says
 where each new array comes from. Only a plan that loses nothing unasked is carried out.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,18 +16,39 @@ from jax import Array
 from gradjax.core import checks
 from gradjax.core.registry import kind_of
 from gradjax.core.states import fields_of, is_chain, with_arrays
-from gradjax.core.trees import Tree, name_of, some_of
-from gradjax.training.adoption import arrays, batches, carrying, counts, weights
+from gradjax.core.trees import Path, Tree, name_of, some_of
+from gradjax.pipeline.adaptive_batch import AdaptiveBatchState
+from gradjax.training.adoption import carrying, progress, weights
 from gradjax.training.adoption.conversion import Conversion
 from gradjax.training.adoption.matching import match
 from gradjax.training.adoption.parts import Part, leaves_of, parts_of, shown_parameters
 from gradjax.training.adoption.plan import Plan
-from gradjax.training.adoption.report import AdoptionReport, report_of
 
+_MOST_LINES = 12
 _USE_CONVERT = (
     "If the model's layers have other names or shapes now, pass convert=, a function that takes a "
     "saved tree and a fresh one, and returns the saved values in the form of the fresh."
 )
+
+
+@dataclasses.dataclass(frozen=True)
+class AdoptionReport:
+    """The second result of `adopt`. Print it, or write it to a log.
+
+    Attributes:
+        kept: The paths, in the new state, of the arrays that came from the saved one.
+    """
+
+    kept: list[str]
+    # The paths of the new state's other arrays, which start afresh.
+    started: list[str]
+    # The paths, in the saved state, of the arrays that found no place.
+    dropped: list[str]
+    _text: str = dataclasses.field(repr=False)
+
+    def __str__(self) -> str:
+        """Counts the arrays, lists those that were dropped or started, and ends with any notes."""
+        return self._text
 
 
 def adopt(
@@ -111,9 +133,7 @@ def adopt(
             plan.given_up.add(leaf.path)
 
     conversion = None if convert is None else Conversion(convert, plan)
-    if conversion:
-        conversion.prepare()
-    else:
+    if conversion is None:
         weights.join_remainders(plan)
     for run in plan.runs():
         _continue_run(run, conversion)
@@ -122,21 +142,20 @@ def adopt(
     weights.note_rounding(plan)
 
     _check_nothing_is_lost(plan, saved_parts, saved)
-    ours = {leaf.path: leaf.value for _, _, leaf in leaves_of(fresh_parts)}
-    return with_arrays(fresh, arrays.placed(plan.values, ours)), report_of(plan, saved_parts)
+    return with_arrays(fresh, plan.new_arrays()), _report(plan, saved_parts)
 
 
 def _continue_run(run: Plan, conversion: Conversion | None) -> None:
     """Matches the parts of one run, and takes or works out their arrays."""
-    sources = match(run, batches.translated(run))
+    sources = match(run, progress.with_fresh_accumulators(run))
     if conversion:
         sources = {part: conversion.applied(part, source) for part, source in sources.items()}
     for part in run.fresh:
         if part in sources:
             carrying.carry(run, part, sources[part])
-        counts.work_out(run, part, sources.get(part))
+        progress.work_out_count(run, part, sources.get(part))
     weights.rescale_fp8_state(run)
-    batches.carry(run, sources)
+    progress.carry_open_batches(run, sources)
 
 
 def _prefixes(allow_dropped: Any) -> tuple[str, ...] | bool:
@@ -177,7 +196,7 @@ def _check_nothing_is_lost(plan: Plan, saved: list[Part], state: Tree) -> None:
         "The fresh state has no place for these saved parameters, moments or schedule counts: "
         f"{names}."
     )
-    has_multiplier = any(map(counts.has_lr_multiplier, plan.fresh))
+    has_multiplier = any(part.kind.cls is AdaptiveBatchState for part in plan.fresh)
     if has_multiplier and only_schedules:
         raise ValueError(
             f"{fault} If the lr_multiplier of adaptive_batch takes over from that schedule, it "
@@ -231,14 +250,50 @@ def _check_is_fresh(fresh: Tree, saved: Tree) -> None:
 
 
 def _check_is_state(parts: list[Part]) -> None:
-    values = [leaf.value for _, _, leaf in leaves_of(parts)]
-    odd = [
-        value
-        for value in values
-        if not isinstance(value, (Array, np.ndarray, np.generic, int, float))
-    ]
-    if odd:
-        raise ValueError(
-            f"saved must hold arrays, but has a {type(odd[0]).__name__}. Pass a state, or what "
-            "Orbax or flax.serialization.msgpack_restore returns."
-        )
+    for _, _, leaf in leaves_of(parts):
+        if not isinstance(leaf.value, (Array, np.ndarray, np.generic, int, float)):
+            raise ValueError(
+                f"saved must hold arrays, but has a {type(leaf.value).__name__}. Pass a state, or "
+                "what Orbax or flax.serialization.msgpack_restore returns."
+            )
+
+
+def _report(plan: Plan, saved: list[Part]) -> AdoptionReport:
+    """The report on a finished plan. `saved` are all the parts of the saved state."""
+    used = plan.used()
+    kept = [name_of(x.path) for _, _, x in leaves_of(plan.fresh) if x.path in plan.sources]
+    started = [name_of(x.path) for _, _, x in leaves_of(plan.fresh) if x.path not in plan.sources]
+    dropped = [name_of(x.path) for _, _, x in leaves_of(saved) if x.path not in used]
+    text = [f"Adopted {len(kept)} arrays, dropped {len(dropped)} and started {len(started)}."]
+    for essential, subject in [(True, "parameters, moments or schedules"), (False, "other state")]:
+        text += _listed(f"Dropped {subject}:", saved, used, essential)
+        text += _listed(f"Started {subject}:", plan.fresh, plan.sources, essential)
+    return AdoptionReport(kept, started, dropped, "\n".join([*text, *dict.fromkeys(plan.notes)]))
+
+
+def _listed(title: str, parts: list[Part], carried: Collection[Path], essential: bool) -> list[str]:
+    """Lists the essential arrays that are not `carried` over, or else the other ones."""
+    counts = Counter(
+        _line(part, path, carried)
+        for part, path, leaf in leaves_of(parts)
+        if leaf.path not in carried and part.is_essential(path) == essential
+    )
+    lines = [f"  {line} ({n} arrays)" if n > 1 else f"  {line}" for line, n in counts.items()]
+    if len(lines) > _MOST_LINES:
+        lines[_MOST_LINES:] = [f"  and {len(lines) - _MOST_LINES} more"]
+    return [title, *lines] if lines else []
+
+
+def _line(part: Part, path: Path, carried: Collection[Path]) -> str:
+    """Essential arrays and a train state's fields get a line each, other parts one in all."""
+    if part.is_essential(path):
+        return name_of(part.leaves[path].path)
+    field = name_of((*part.path, *path[:1]))
+    if part.is_train_state:
+        return field
+    is_about_leaves = path in carrying.GUARDS_RECORD_OF_LEAVES
+    if is_about_leaves and any(x.path in carried for x in part.leaves.values()):
+        return f"{name_of(part.path)}: its record of each leaf"
+    if path in part.settings:
+        return f"{field}: a setting"
+    return f"{name_of(part.path)}: {part.kind.title}"

@@ -12,9 +12,8 @@ from gradjax.core.trees import Path, name_of, some_of
 from gradjax.pipeline.guard import GuardState
 from gradjax.pipeline.layer_norms import LayerNorms
 from gradjax.pipeline.master_weights import MASTER_WEIGHTS
-from gradjax.training.adoption.arrays import are_equal, loses_squares
 from gradjax.training.adoption.parts import Leaf, Part, shown_parameters
-from gradjax.training.adoption.plan import Plan
+from gradjax.training.adoption.plan import Plan, are_equal, loses_squares
 from gradjax.training.adoption.weights import COPIES
 from gradjax.transforms.ema_norm import EmaNormState
 from gradjax.transforms.leaf_history import LeafHistoryState
@@ -39,7 +38,12 @@ def carry(plan: Plan, fresh: Part, saved: Part) -> None:
     """Takes all that keeps its meaning in the fresh part, except for an open batch."""
     if fresh.node.is_a(optax.contrib.ScheduleFreeState):
         _check_same_b1(fresh, saved)
-    if _is_another_optimizer(plan, fresh, saved):
+    ours, theirs = type(fresh.node.source), type(saved.node.source)
+    if ours is not theirs and is_from_optax(ours) and is_from_optax(theirs) and fresh.parameters:
+        # It is another optimizer with the same fields. Only a live state shows that.
+        old, new = theirs.__name__, ours.__name__
+        reason = f"They are those of a {old}, and mean something else to a {new}."
+        plan.refuse([x for path, x in saved.leaves.items() if saved.is_essential(path)], reason)
         return
     leaves = {path: leaf for path, leaf in saved.leaves.items() if path in fresh.leaves}
     for path in [path for path in leaves if path[-1:] == ("window_values",)]:
@@ -80,16 +84,6 @@ def _check_same_b1(fresh: Part, saved: Part) -> None:
             "by b1, so another b1 would change the weights that it evaluates. Keep b1, or start a "
             "new optimizer on optax.contrib.schedule_free_eval_params of the saved state."
         )
-
-
-def _is_another_optimizer(plan: Plan, fresh: Part, saved: Part) -> bool:
-    """Refuses the moments of an optimizer with the same fields. Only a live state shows that."""
-    ours, theirs = type(fresh.node.source), type(saved.node.source)
-    if ours is theirs or not (is_from_optax(ours) and is_from_optax(theirs) and fresh.parameters):
-        return False
-    reason = f"They are those of a {theirs.__name__}, and mean something else to a {ours.__name__}."
-    plan.refuse([leaf for path, leaf in saved.leaves.items() if saved.is_essential(path)], reason)
-    return True
 
 
 def _resized_window(start: Path, leaves: dict[Path, Leaf], size: int) -> dict[Path, Leaf]:

@@ -18,9 +18,8 @@ from gradjax.core.numerics import float32
 from gradjax.core.sharding.types import as_axes, is_readable
 from gradjax.core.states import arrays_in, fields_of
 from gradjax.core.trees import FP8_COLLECTION, Path, Tree, endings, name_of
-from gradjax.training.adoption.arrays import dtype_of
 from gradjax.training.adoption.parts import Leaf, Part, leaves_of
-from gradjax.training.adoption.plan import Plan
+from gradjax.training.adoption.plan import Plan, dtype_of
 from gradjax.training.adoption.weights import join_remainders
 
 # An element's mark is its parameter's number plus a random fraction, which float32 holds exactly.
@@ -38,7 +37,10 @@ _CANNOT_CONVERT = (
 
 
 class Conversion:
-    """The user's `convert`, between the forms of the saved and the fresh parameters."""
+    """The user's `convert`, between the forms of the saved and the fresh parameters.
+
+    Making one carries the weights over, and leaves in the plan the saved arrays that may match.
+    """
 
     def __init__(self, convert: Callable[[Tree, Tree], Tree], plan: Plan) -> None:
         _check_can_convert(convert, plan)
@@ -48,10 +50,6 @@ class Conversion:
         self.saved = _Form("saved", plan.saved)
         # The fresh parameters that `convert` fills with values of its own.
         self.filled: set[Path] = set()
-
-    def prepare(self) -> None:
-        """Carries the weights over, and leaves in the plan the saved arrays that may match."""
-        plan = self.plan
         changed = self._find_origins()
         join_remainders(plan)
         self.saved = _Form("saved", plan.saved)
@@ -71,13 +69,20 @@ class Conversion:
         """The saved part, with its trees in the form that they have in the fresh part."""
         leaves = dict(saved.leaves)
         for name, tree in saved.trees.items():
-            if self.saved.fits(tree):
-                for path in tree:
-                    del leaves[*name, *path]
-                if name in fresh.trees and self.fresh.fits(fresh.trees[name]):
-                    _check_not_filled(self.filled & fresh.trees[name].keys())
-                    converted = self._converted(tree, fresh.trees[name])
-                    leaves |= {(*name, *path): leaf for path, leaf in converted.items()}
+            if not self.saved.fits(tree):
+                continue
+            for path in tree:
+                del leaves[*name, *path]
+            if name not in fresh.trees or not self.fresh.fits(fresh.trees[name]):
+                continue
+            if filled := self.filled & fresh.trees[name].keys():
+                raise ValueError(
+                    f"convert fills '{name_of(min(filled))}' with values of its own, which the "
+                    "moments would get too. Put them into the fresh parameters, and have convert "
+                    "take new elements from its second argument, the fresh tree."
+                )
+            converted = self._converted(tree, fresh.trees[name])
+            leaves |= {(*name, *path): leaf for path, leaf in converted.items()}
         return saved.with_leaves(leaves)
 
     def _find_origins(self) -> set[Path]:
@@ -210,11 +215,9 @@ class _Form:
         for path, array in self.arrays.items():
             if path not in arrays:
                 return f"no array at '{name_of(path)}'"
-            if np.shape(arrays[path]) != np.shape(array):
-                return (
-                    f"the shape {np.shape(arrays[path])} at '{name_of(path)}', but the fresh state "
-                    f"has {np.shape(array)}"
-                )
+            given, shape = np.shape(arrays[path]), np.shape(array)
+            if given != shape:
+                return f"the shape {given} at '{name_of(path)}', but the fresh state has {shape}"
         extra = [path for path in arrays if path not in self.arrays]
         if extra:
             return f"an array at '{name_of(extra[0])}', where the fresh parameters have none"
@@ -271,15 +274,6 @@ def _widened(arrays: Mapping[Path, Any]) -> dict[Path, Any]:
     return {p: x.astype(np.float32) if dtype_of(x).itemsize < 4 else x for p, x in arrays.items()}
 
 
-def _check_not_filled(paths: set[Path]) -> None:
-    if paths:
-        raise ValueError(
-            f"convert fills '{name_of(min(paths))}' with values of its own, which the moments "
-            "would get too. Put them into the fresh parameters, and have convert take new elements "
-            "from its second argument, the fresh tree."
-        )
-
-
 def _zeros_like(array: Any) -> Any:
     """Zeros in float32, with the shape of `array` and where that lies."""
     if isinstance(array, jax.Array):
@@ -293,11 +287,8 @@ def _marks(array: Any, number: int, is_huge: bool) -> Any:
     def shard(index: Any) -> np.ndarray:
         rng = np.random.default_rng([number, *(part.start or 0 for part in index)])
         shape = np.broadcast_to(0, np.shape(array))[index].shape
-        marks = (
-            number
-            + 1
-            + rng.integers(_FRACTIONS, size=shape, dtype=np.uint8) / np.float32(_FRACTIONS)
-        )
+        fractions = rng.integers(_FRACTIONS, size=shape, dtype=np.uint8) / np.float32(_FRACTIONS)
+        marks = number + 1 + fractions
         return np.asarray(marks * _HUGE if is_huge else (_LAST_MARK - marks) * _TINY, np.float32)
 
     if getattr(array, "committed", False):

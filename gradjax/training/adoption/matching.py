@@ -12,9 +12,8 @@ from typing import Any
 
 from gradjax.core.trees import Path, name_of, shared_depth
 from gradjax.pipeline.guard import GuardState
-from gradjax.training.adoption.arrays import are_equal, is_counter
-from gradjax.training.adoption.parts import Part, parameters_of
-from gradjax.training.adoption.plan import Plan
+from gradjax.training.adoption.parts import Part, is_counter, parameters_of
+from gradjax.training.adoption.plan import Plan, are_equal
 from gradjax.transforms.clipping import ClipState
 
 Pairs = list[tuple[Part, Part]]

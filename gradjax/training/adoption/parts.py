@@ -14,13 +14,13 @@ from gradjax.core.optax_states import MOMENTS, MULTI_STEPS, SCHEDULE, TRAIN_STAT
 from gradjax.core.registry import Kind, is_from_optax, kind_of
 from gradjax.core.sharding.types import is_readable, on_host
 from gradjax.core.states import Node, arrays_in, fields_of, read, walk
-from gradjax.core.trees import FP8_COLLECTION, Path, Tree, endings, shared_depth
+from gradjax.core.trees import FP8_COLLECTION, Path, Tree
 from gradjax.pipeline.batch import BATCH, Batch
-from gradjax.training.adoption.arrays import is_counter
 from gradjax.training.fp8_state import PENDING_FP8
 from gradjax.training.normalizer import NORMALIZER
 from gradjax.transforms.noise.estimate import NoiseScaleState
 
+_COUNTER_DTYPES = (np.int32, np.uint32, np.int64, np.uint64)
 # The fields that hold the calls of a batch that is not full yet.
 _OPEN_BATCH = {
     BATCH: Batch._fields,
@@ -48,40 +48,50 @@ class Part:
     """The state of one transform, without the states inside it.
 
     Attributes:
-        outer: The states around it, outermost first.
         leaves: Its arrays, by their paths within it.
         labels: The labels of the partitions that it lies in.
         contents: The paths within those of its fields that have several arrays.
         scope: The parameters of the nearest `optax.masked` around it, as far as moments show them.
+        path: Its path in the whole state.
+        outer: The states around it, outermost first.
+        is_schedule: Whether it holds nothing but a count.
+        is_train_state: Whether it is a train state of any class.
+        open_batch: The arrays that hold the calls of a batch that is not full yet.
+        accumulators: The states around it, or its own, that gather calls into a batch.
+        runs_once_a_batch: Whether it lies inside an accumulator, and is not a part of that.
     """
 
     node: Node
-    outer: list[Node]
     kind: Kind
     leaves: dict[Path, Leaf]
     labels: Path
     contents: frozenset[Path]
     scope: frozenset[Path] | None = None
 
-    @property
-    def path(self) -> Path:
-        """Its path in the whole state."""
-        return self.node.path
+    def __post_init__(self) -> None:
+        self.path = self.node.path
+        self.outer = self.node.outer
+        self.is_schedule = self.kind.title == SCHEDULE.title
+        self.is_train_state = self.kind.title == TRAIN_STATE.title
+        fields = _OPEN_BATCH.get(self.kind, ())
+        self.open_batch = {path: x for path, x in self.leaves.items() if path and path[0] in fields}
+        self.accumulators = list(filter(_gathers_calls, (*self.outer, self.node)))
+        around = filter(_gathers_calls, self.outer)
+        self.runs_once_a_batch = any(self.path[len(x.path)] in x.kind.inner for x in around)
 
     @functools.cached_property
     def trees(self) -> dict[Path, dict[Path, Leaf]]:
         """The trees that may have an array for each parameter, such as moments, by their paths."""
         trees: dict[Path, dict[Path, Leaf]] = defaultdict(dict)
+        declared = self.kind.param_shaped
         for path, leaf in self.leaves.items():
             is_large = len(path) > 1 or (np.ndim(leaf.value) > 0 and not is_counter(leaf.value))
             may_be_tree = is_large and (self.is_essential(path) or self.is_train_state)
-            if path and (path[0] in self.kind.param_shaped or may_be_tree):
+            if path and (path[0] in declared or may_be_tree):
                 depth = 2 if path[0] == "params" and self._has_paired_params else 1
                 trees[path[:depth]][path[depth:]] = leaf
         # A bare array is such a tree only if the parameters are one array too.
-        sure = {
-            n: tree for n, tree in trees.items() if () not in tree or n[0] in self.kind.param_shaped
-        }
+        sure = {name: tree for name, tree in trees.items() if () not in tree or name[0] in declared}
         return sure or dict(trees)
 
     @functools.cached_property
@@ -108,9 +118,7 @@ class Part:
             return [("noise_min_variance",), *([("noise_base_batch_size",)] if is_given else [])]
         if node.is_a(optax.InjectStatefulHyperparamsState):
             scheduled = node.state.hyperparams_states or {}
-            return [
-                ("hyperparams", name) for name in node.state.hyperparams if name not in scheduled
-            ]
+            return {("hyperparams", name) for name in node.state.hyperparams.keys() - scheduled}
         return [("ns_coeffs",), ("b1",)] if is_from_optax(self.kind.cls) else []
 
     @property
@@ -122,38 +130,6 @@ class Part:
         return self.leaves.get(("count",)) or self.leaves.get(("t",))
 
     @property
-    def open_batch(self) -> dict[Path, Leaf]:
-        """The arrays that hold the calls of a batch that is not full yet."""
-        fields = _OPEN_BATCH.get(self.kind, ())
-        return {path: leaf for path, leaf in self.leaves.items() if path and path[0] in fields}
-
-    @property
-    def is_schedule(self) -> bool:
-        """Whether it holds nothing but a count."""
-        return self.kind.title == SCHEDULE.title
-
-    @property
-    def is_train_state(self) -> bool:
-        """Whether it is a train state of any class."""
-        return self.kind.title == TRAIN_STATE.title
-
-    @property
-    def is_model(self) -> bool:
-        """Whether it is a piece of a model that lies beside its optimizer."""
-        return not any(node.kind.cls for node in (*self.outer, self.node))
-
-    @property
-    def accumulators(self) -> list[Node]:
-        """The states around it, or its own, that gather calls into a batch."""
-        return list(filter(_gathers_calls, (*self.outer, self.node)))
-
-    @property
-    def runs_once_a_batch(self) -> bool:
-        """Whether it lies inside an accumulator, and is not a part of that."""
-        nodes = filter(_gathers_calls, self.outer)
-        return any(self.path[len(node.path)] in node.kind.inner for node in nodes)
-
-    @property
     def has_values_by_leaf(self) -> bool:
         """Whether it keeps vectors with one number for each parameter."""
         return bool(self.kind.cls and self.kind.reads_each_leaf(self.node.state))
@@ -163,7 +139,8 @@ class Part:
         """The arrays of the model, which are in a train state or lie beside one."""
         if self.is_train_state:
             return [leaf for path, leaf in self.leaves.items() if path[0] == "params"]
-        return list(self.leaves.values()) if self.is_model else []
+        is_model = not any(node.kind.cls for node in (*self.outer, self.node))
+        return list(self.leaves.values()) if is_model else []
 
     @functools.cached_property
     def _has_paired_params(self) -> bool:
@@ -246,18 +223,9 @@ def shown_parameters(fresh: list[Part], saved: list[Part]) -> tuple[Set[Path], S
     return (ours, theirs) if ours and theirs else (set(), set())
 
 
-def weights_for(parameters: Iterable[Path], start: Path, parts: list[Part]) -> dict[Path, Leaf]:
-    """The model's arrays that the optimizer at `start` knows by these paths, if there are any."""
-    candidates: dict[Path, list[Leaf]] = {path: [] for path in parameters}
-    for leaf in (leaf for part in parts for leaf in part.weights):
-        for ending in candidates.keys() & endings(leaf.path):
-            candidates[ending].append(leaf)
-    # Of several models, the nearest is that of this optimizer.
-    return {
-        path: min(leaves, key=lambda leaf: (-shared_depth(leaf.path, start), len(leaf.path)))
-        for path, leaves in candidates.items()
-        if leaves
-    }
+def is_counter(array: Any) -> bool:
+    """Whether the array holds whole numbers."""
+    return isinstance(array, int) or getattr(array, "dtype", None) in _COUNTER_DTYPES
 
 
 def _gathers_calls(node: Node) -> bool:
@@ -265,17 +233,12 @@ def _gathers_calls(node: Node) -> bool:
 
 
 def _part_at(node: Node) -> Part:
-    own = {
-        name: child
-        for name, child in node.fields.items()
-        if name not in node.kind.holders or (name in node.kind.parts and fields_of(child) is None)
-    }
-    found = [pair for name, child in own.items() for pair in arrays_in(child, (name,))]
-    leaves = {}
-    for path, array in found if node.fields else arrays_in(node.source):
-        whole_path = (*node.path, *path)
-        leaves[path] = Leaf(whole_path, array, (whole_path,))
+    found = [] if node.fields else list(arrays_in(node.source))
+    for name, child in node.fields.items():
+        if name not in node.kind.holders or (name in node.kind.parts and fields_of(child) is None):
+            found += arrays_in(child, (name,))
+    leaves = {path: Leaf(node.path + path, array, (node.path + path,)) for path, array in found}
     partitions = [outer for outer in node.outer if outer.is_a(optax.PartitionState)]
     labels = tuple(node.path[len(partition.path) + 1] for partition in partitions)
     contents = frozenset(path[1:] for path in leaves if path[1:])
-    return Part(node, node.outer, node.kind, leaves, labels, contents)
+    return Part(node, node.kind, leaves, labels, contents)

@@ -1,6 +1,7 @@
 """What goes with the model's weights: their remainders, copies of them, and fp8 state."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -12,13 +13,12 @@ from gradjax.core.loss_scale import LossScale
 from gradjax.core.numerics import widen
 from gradjax.core.registry import is_from_optax
 from gradjax.core.sharding.types import is_readable, on_host
-from gradjax.core.trees import Path, has_16_bits, name_of, some_of
+from gradjax.core.trees import Path, endings, has_16_bits, name_of, shared_depth, some_of
 from gradjax.pipeline import formats
 from gradjax.pipeline.guard import GuardState
 from gradjax.pipeline.master_weights import MASTER_WEIGHTS
-from gradjax.training.adoption.arrays import dtype_of
-from gradjax.training.adoption.parts import Leaf, Part, weights_for
-from gradjax.training.adoption.plan import Plan
+from gradjax.training.adoption.parts import Leaf, Part
+from gradjax.training.adoption.plan import Plan, dtype_of
 
 # The fields in which optax's optimizers begin with a copy of the parameters.
 COPIES = {"z", "x0", "params0", "init_params", "init_particles", "cache"}
@@ -30,11 +30,11 @@ def join_remainders(plan: Plan) -> None:
     joined: dict[Path, Leaf] = {}
     for part in _masters(plan.saved):
         new_dtypes = defaultdict(set)
-        ours = weights_for(plan.origins or part.parameters, part.path, plan.fresh)
+        ours = _weights_for(plan.origins or part.parameters, part.path, plan.fresh)
         for path, weight in ours.items():
             for origin in plan.origins_of(path):
                 new_dtypes[origin].add(dtype_of(weight.value))
-        for path, weight in weights_for(part.parameters, part.path, plan.saved).items():
+        for path, weight in _weights_for(part.parameters, part.path, plan.saved).items():
             if joins_all or new_dtypes[path] - {dtype_of(weight.value)}:
                 remainder = part.leaves["remainders", *path]
                 exact = jax.jit(formats.join)(widen(weight.value), remainder.value)
@@ -49,7 +49,7 @@ def join_remainders(plan: Plan) -> None:
 def split_remainders(plan: Plan) -> None:
     """Keeps the bits that a fresh 16-bit weight has no room for in its remainder."""
     for part in _masters(plan.fresh):
-        for path, weight in weights_for(part.parameters, part.path, plan.fresh).items():
+        for path, weight in _weights_for(part.parameters, part.path, plan.fresh).items():
             dtype = dtype_of(weight.value)
             if weight.path in plan.sources and dtype_of(plan.values[weight.path]) != dtype:
                 exact = jnp.float32(plan.values[weight.path])
@@ -79,7 +79,7 @@ def start_copies(plan: Plan) -> None:
     for part in plan.fresh:
         for field in COPIES if is_from_optax(part.kind.cls) else ():
             copy = part.trees.get((field,), {})
-            for path, weight in weights_for(copy, part.path, plan.fresh).items():
+            for path, weight in _weights_for(copy, part.path, plan.fresh).items():
                 if weight.path in plan.values:
                     plan.values.setdefault(copy[path].path, plan.values[weight.path])
 
@@ -114,6 +114,20 @@ def _loss_scale(parts: list[Part], values: dict[Path, Any]) -> np.ndarray | None
             scale = values.get(leaf.path, leaf.value)
             return on_host(scale) if is_readable(scale) else None
     return np.ones((), np.float32) if any(part.node.is_a(GuardState) for part in parts) else None
+
+
+def _weights_for(parameters: Iterable[Path], start: Path, parts: list[Part]) -> dict[Path, Leaf]:
+    """The model's arrays that the optimizer at `start` knows by these paths, if there are any."""
+    candidates: dict[Path, list[Leaf]] = {path: [] for path in parameters}
+    for leaf in (leaf for part in parts for leaf in part.weights):
+        for ending in candidates.keys() & endings(leaf.path):
+            candidates[ending].append(leaf)
+    # Of several models, the nearest is that of this optimizer.
+    return {
+        path: min(leaves, key=lambda leaf: (-shared_depth(leaf.path, start), len(leaf.path)))
+        for path, leaves in candidates.items()
+        if leaves
+    }
 
 
 def _masters(parts: list[Part]) -> list[Part]:

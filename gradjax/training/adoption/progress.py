@@ -1,30 +1,133 @@
-"""The batch that was open at the checkpoint, which goes on whole or not at all."""
+"""How far the saved run has come: its counts of calls and of updates, and its open batch.
+
+The batch that was open at the checkpoint goes on whole or not at all.
+"""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
+import optax
 
 from gradjax.core.optax_states import MULTI_STEPS
 from gradjax.core.registry import Kind
 from gradjax.core.sharding.types import on_host
 from gradjax.core.states import walk
 from gradjax.core.trees import FP8_COLLECTION, Path, name_of
-from gradjax.pipeline.accumulate import BATCH_COUNTS
+from gradjax.pipeline.accumulate import BATCH_COUNTS, BatchCounts
+from gradjax.pipeline.adaptive_batch import AdaptiveBatchState
 from gradjax.pipeline.batch import BATCH
-from gradjax.training.adoption.arrays import are_equal, misfit
+from gradjax.pipeline.guard import GuardState
+from gradjax.pipeline.stochastic_rounding import StochasticRoundingState
 from gradjax.training.adoption.matching import merged
 from gradjax.training.adoption.parts import Leaf, Part
-from gradjax.training.adoption.plan import Plan
+from gradjax.training.adoption.plan import Plan, are_equal, misfit
 from gradjax.training.adoption.weights import change_of_loss_scale
 from gradjax.training.fp8_state import PENDING_FP8
 from gradjax.transforms.noise.estimate import NoiseScaleState
 
+_COUNTS_CALLS = {AdaptiveBatchState: "accepted_calls", GuardState: "attempted_steps"}
+_COUNTS_UPDATES = {
+    BatchCounts: "batch_updates",
+    optax.MultiStepsState: "gradient_step",
+    StochasticRoundingState: "rounding_steps",
+}
 # Where the fields of `optax.MultiSteps` lie in the two parts of `accumulate`.
 _AS_BATCH = {"acc_grads": "batch_mean", "mini_step": "batch_calls"}
 _AS_BATCH_COUNTS = {"gradient_step": "batch_updates"}
 
 
-def translated(plan: Plan) -> list[Part]:
+def work_out_count(plan: Plan, part: Part, source: Part | None) -> None:
+    """Sets the counter of a fresh part, if it cannot simply be taken from its source."""
+    saved = [other for other in plan.saved if other.is_near(part)]
+    field = "step" if part.is_train_state else (_COUNTS_CALLS | _COUNTS_UPDATES).get(part.kind.cls)
+    if part.is_schedule and _changes_unit(plan, part, source, saved):
+        field = "count"
+    elif field is None or part.get(field) is None or (source and source.get(field) is not None):
+        return
+    leaf = part.leaves[field,]
+    name = name_of(leaf.path)
+    is_scheduled = part.is_schedule or part.kind.cls is AdaptiveBatchState
+    count, unit = _updates(saved), "updates"
+    if count is None:
+        if is_scheduled:
+            note = f"{name} starts at 0, because the saved state has no 'step' or count."
+            plan.notes.append(note)
+        return
+    is_estimate = False
+    if not part.runs_once_a_batch and part.kind.cls not in _COUNTS_UPDATES:
+        count, unit = _counted_calls(saved), "calls"
+        is_estimate = count is None and any(other.accumulators for other in saved)
+        count = _estimated_calls(saved) if count is None else count
+        if not is_scheduled:
+            # `step` and the guard count overflows too.
+            count = next(iter(_values(saved, "attempted_steps")), count)
+    if count is None and (is_scheduled or field == "step"):
+        raise ValueError(
+            f"'{name}' counts calls, and the saved optax.MultiSteps does not tell how many it has "
+            "had. Pass {'opt_state': saved, 'step': calls} as the saved state."
+        )
+    if count is not None:
+        plan.values[leaf.path] = np.array(np.broadcast_to(count, np.shape(leaf.value)))
+    if is_scheduled or (is_estimate and field == "step"):
+        doubt = " That holds if all its batches were of one size." if is_estimate else ""
+        plan.notes.append(f"{name} goes on from the saved run's {count} {unit}.{doubt}")
+
+
+def _changes_unit(plan: Plan, schedule: Part, source: Part | None, saved: list[Part]) -> bool:
+    """Whether a schedule takes over from `lr_multiplier`, or has crossed an accumulator."""
+    if source is None:
+        return any(part.kind.cls is AdaptiveBatchState for part in saved)
+    # In a run that gathers no calls, each call is an update.
+    fresh = [part for part in plan.fresh if part.is_near(schedule)]
+    both_gather = all(any(part.accumulators for part in parts) for parts in (fresh, saved))
+    return both_gather and schedule.runs_once_a_batch != source.runs_once_a_batch
+
+
+def _counted_calls(saved: list[Part]) -> Any:
+    """The calls that did not overflow, if a counter tells them."""
+    parts = [part for part in saved if not part.runs_once_a_batch]
+    overflows = _values(parts, "skipped_steps")
+    counts = [
+        *_values(parts, "accepted_calls"),
+        *(x - y for x, y in zip(_values(parts, "attempted_steps"), overflows, strict=True)),
+        *_values([part for part in parts if part.is_train_state], "step"),
+    ]
+    return counts[0] if counts else None
+
+
+def _updates(saved: list[Part]) -> Any:
+    """The optimizer's steps, if anything tells them. The innermost counter knows best."""
+    counts = _values(saved, *_COUNTS_UPDATES.values())
+    if counts:
+        return counts[-1]
+    if (calls := _counted_calls(saved)) is not None:
+        return calls - _spikes(saved)
+    ages = [on_host(part.age.value) for part in saved if part.age] + _values(saved, "count")
+    return np.max(ages, axis=0) if ages else None
+
+
+def _estimated_calls(saved: list[Part]) -> Any:
+    """The calls as they follow from the batches, whose size `optax.MultiSteps` does not tell."""
+    if _values(saved, "mini_step"):
+        return None
+    calls = _updates(saved) + _spikes(saved)
+    batches = zip(_values(saved, "calls_per_update"), _values(saved, "batch_calls"), strict=True)
+    return next((calls * size + open_calls for size, open_calls in batches), calls)
+
+
+def _spikes(saved: list[Part]) -> Any:
+    """How many batches were dropped as spikes."""
+    return np.max(_values(saved, "spike_skipped_steps") or [np.zeros((), np.int32)], axis=0)
+
+
+def _values(parts: list[Part], *fields: str) -> list[np.ndarray]:
+    """The values of these fields, in those of the parts that have them."""
+    found = [part.get(field) for part in parts for field in fields]
+    return [on_host(value) for value in found if value is not None]
+
+
+def with_fresh_accumulators(plan: Plan) -> list[Part]:
     """The saved parts, with their batches in the form that a fresh accumulator has.
 
     There is no way back to `MultiSteps`. It loses a batch that has more calls than it waits for,
@@ -34,7 +137,8 @@ def translated(plan: Plan) -> list[Part]:
     for labels in {part.labels for part in plan.fresh if part.kind is BATCH}:
         kept = {part.labels for part in plan.fresh if part.kind is MULTI_STEPS}
         for part in [own for own in parts if own.kind is MULTI_STEPS and own.labels not in kept]:
-            if part.labels[: len(labels)] == labels and not _has_accumulator(parts, part.labels):
+            has_batch = any(own.kind is BATCH and own.labels == part.labels for own in parts)
+            if part.labels[: len(labels)] == labels and not has_batch:
                 parts.remove(part)
                 parts.append(_renamed(part, BATCH, _AS_BATCH))
                 parts.append(_renamed(part, BATCH_COUNTS, _AS_BATCH_COUNTS))
@@ -42,14 +146,10 @@ def translated(plan: Plan) -> list[Part]:
         for kind, count in [(BATCH, "batch_calls"), (BATCH_COUNTS, "batch_updates")]:
             groups = [p for p in parts if p.kind is kind and p.labels[: len(labels)] == labels]
             agree = all(are_equal(part.get(count), groups[0].get(count)) for part in groups)
-            if groups and agree and not _has_accumulator(groups, labels, kind):
+            if groups and agree and all(part.labels != labels for part in groups):
                 parts = [part for part in parts if part not in groups]
                 parts.append(dataclasses.replace(merged(groups), labels=labels))
     return parts
-
-
-def _has_accumulator(parts: list[Part], labels: Path, kind: Kind = BATCH) -> bool:
-    return any(part.kind is kind and part.labels == labels for part in parts)
 
 
 def _has_its_stage_inside(part: Part) -> bool:
@@ -61,7 +161,7 @@ def _has_its_stage_inside(part: Part) -> bool:
     return stage not in (None, "guard") and any(x.kind.stage == stage for x in walk(node.inside))
 
 
-def carry(plan: Plan, sources: dict[Part, Part]) -> None:
+def carry_open_batches(plan: Plan, sources: dict[Part, Part]) -> None:
     """Takes the open batches of one run if every one of them can go on, or else refuses them."""
     holders = [part for part in plan.fresh if part.open_batch]
     batches = {part: _offered(plan, part, sources.get(part)) for part in holders}
@@ -114,7 +214,7 @@ def _note_outcome(plan: Plan, saved: Part) -> None:
     """Refuses to drop an open batch unasked, and says what that of `MultiSteps` relies on."""
     calls = np.max(on_host(saved.get("batch_calls" if saved.kind is BATCH else "mini_step")))
     where = name_of(saved.accumulators[-1].path)
-    batch = f"The open batch of {calls} call{'s' * int(calls > 1)} at {where}"
+    batch = f"The open batch of {calls} {'calls' if calls > 1 else 'call'} at {where}"
     if calls and plan.used().isdisjoint(leaf.path for leaf in saved.open_batch.values()):
         plan.tolerate(
             f"{batch} was dropped, so its gradients are not applied.",
