@@ -113,7 +113,7 @@ def reads_of_a_clean_step(function, *args):
         names = [equation.params.get("name") for equation in jaxpr.eqns]
         if jaxpr.eqns and jaxpr.eqns[-1].primitive.name == "optimization_barrier":
             return 0  # This branch gives the flags of the leaves that overflowed.
-        own = sum(map(names.count, ["sum_of_squares", "squares_by_row"]))
+        own = names.count("sum_of_squares")
         return own + sum(map(count, core.subjaxprs(jaxpr)))
 
     return count(jax.make_jaxpr(function)(*args).jaxpr)

@@ -81,7 +81,7 @@ class Call:
 
     def with_measurement(self, measured: Measurement) -> "Call":
         """The call with the measurement of its gradients, and their norm."""
-        measured = measured.with_norm()
+        measured = dataclasses.replace(measured, known_norm=measured.norm())
         return self.replace(measured=measured, norm=agreed_norm(measured, self.axes))
 
     @property

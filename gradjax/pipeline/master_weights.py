@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jax import Array, lax
 
-from gradjax.core.norms.grouping import SMALL_LEAF, by_platform, false_after
+from gradjax.core.norms.grouping import SMALL_LEAF, false_after
 from gradjax.core.numerics import widen
 from gradjax.core.registry import declare
 from gradjax.core.sharding import types
@@ -128,7 +128,7 @@ def _split_all(
     leaves: list[Array], old_remainders: list[Array], dtypes: tuple[Any, ...]
 ) -> list[tuple[Array, Array]]:
     """`formats.split` of each leaf."""
-    return by_platform(
+    return lax.platform_dependent(
         leaves,
         cpu=lambda leaves: _split_in_turn(leaves, old_remainders, dtypes),
         default=lambda leaves: list(map(formats.split, leaves, dtypes)),

@@ -8,14 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jax import Array, lax
 from jax.tree_util import KeyPath
 
 from gradjax.core import checks
-from gradjax.core.norms.full_range import unit_norms
-from gradjax.core.norms.grouping import SMALL_LEAF, Turns, alike, by_platform
-from gradjax.core.norms.p_norms import combine
-from gradjax.core.norms.roles import Roles, roles_of
+from gradjax.core.norms.full_range import combine, unit_norms
+from gradjax.core.norms.grouping import SMALL_LEAF, Roles, Turns, alike, roles_of
 from gradjax.core.norms.rows import FIRST_AXIS, Stacking
 from gradjax.core.numerics import multiply
 from gradjax.core.prefix import is_function, marks_per_leaf
@@ -153,7 +151,7 @@ def _clip(
                 clipped[places[i]] = multiply(grad, factor.coarse[i], factor.fine[i])
         return [clipped[place] for place in range(len(pairs))]
 
-    return by_platform(
+    return lax.platform_dependent(
         pairs,
         cpu=lambda pairs: in_groups(pairs, SMALL_LEAF, Turns()),
         default=lambda pairs: in_groups(pairs, math.inf, None),

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradjax.core.norms.grouping import by_platform
 from gradjax.core.numerics import multiply
 from gradjax.core.trees import Scalar, Tree, map_gradients
 
@@ -51,10 +50,9 @@ def clip_factor(limit: Scalar, norm: Array, eps: Scalar = 0.0) -> ClipFactor:
 @jax.jit
 def _scaled(leaf: Array, factor: ClipFactor, idle: Array) -> Array:
     """The jit lets leaves of one shape share one trace."""
-    plain = functools.partial(_product, factor=factor, idle=idle)
     if leaf.dtype != jnp.bfloat16:
-        return plain(leaf)
-    return by_platform(leaf, cpu=lambda leaf: _bfloat16_product(leaf, factor, idle), default=plain)
+        return _product(leaf, factor, idle)
+    return lax.platform_dependent(leaf, factor, idle, cpu=_bfloat16_product, default=_product)
 
 
 def _product(leaf: Array, factor: ClipFactor, idle: Array) -> Array:

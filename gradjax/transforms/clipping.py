@@ -8,15 +8,15 @@ import optax
 from jax import Array
 
 from gradjax.core import checks
-from gradjax.core.norms import tree_norms
+from gradjax.core.norms.tree_norms import check_norm_options, leaf_weights, weighted_norm
 from gradjax.core.numerics import float32
 from gradjax.core.prefix import Prefix, is_function, per_leaf
 from gradjax.core.registry import declare
 from gradjax.core.sharding import collectives, types
 from gradjax.core.sharding.layout import Layout
-from gradjax.core.sharding.types import Axes, AxisName
+from gradjax.core.sharding.types import AxisName
 from gradjax.core.states import Node, receivers
-from gradjax.core.trees import Leaves, Path, Scalar, Tree, gradients, map_gradients, name_of
+from gradjax.core.trees import Path, Scalar, Tree, gradients, map_gradients, name_of
 from gradjax.transforms import context
 from gradjax.transforms.clip_factor import clip_factor
 
@@ -77,12 +77,13 @@ def clip_by_global_norm(
         >>> print(tx.update(grads, tx.init(grads))[0])
         [0.6 0.8]
     """
-    tree_norms.check_norm_options(ord, weights)
+    check_norm_options(ord, weights)
     layout = Layout.of(sharded_over)
 
     def norm_fn(updates: Tree) -> Array:
         axes = context.layout_for(layout).axes(updates)
-        return _weighted_norm(updates, axes, ord, tree_norms.leaf_weights(weights, updates))
+        weight_of = leaf_weights(weights, updates)
+        return weighted_norm(gradients(updates), axes, ord, weight_of, context.measure_leaves)
 
     # The test is on the Python type because inject_hyperparams passes arrays, traced or not.
     is_euclidean = isinstance(ord, (int, float)) and ord == 2 and weights is None
@@ -149,7 +150,8 @@ def clip_by_moe_norm(
             else types.union(own, devices)
             for path, own in own_axes.items()
         }
-        return _weighted_norm(updates, axes, 2, {path: weight_of[kind_of[path]] for path in axes})
+        weights = {path: weight_of[kind_of[path]] for path in axes}
+        return weighted_norm(gradients(updates), axes, 2, weights, context.measure_leaves)
 
     return _clip_by(norm_fn, max_norm, eps, aggregate_norm_fn, CustomClipState)
 
@@ -212,15 +214,6 @@ def _clip_by(
         return factor.apply(updates), state_type(float32(norm), factor.value)
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-def _weighted_norm(
-    updates: Tree, axes: Mapping[Path, Axes], order: Scalar, weights: Mapping[Path, Scalar]
-) -> Array:
-    def euclidean_norm(leaves: Leaves) -> Array:
-        return context.measure_leaves(leaves, axes).norm()
-
-    return tree_norms.weighted_norm(gradients(updates), axes, order, weights, euclidean_norm)
 
 
 def _check_kinds(labels: Mapping[Path, Any]) -> None:

@@ -14,12 +14,12 @@ from tests.helpers import agc64, close, f64, gpu_path, mesh_of, norm64, place, r
 
 
 def branching_norm(leaves):
-    sums = functools.partial(squares.streaming_sum, leaves)
+    sums = functools.partial(squares.streaming_sums, leaves, None)
     return full_range.branching_root(sums(), sums)
 
 
 def one_pass_norm(leaves):
-    sums = functools.partial(squares.grouped_sum, leaves)
+    sums = functools.partial(squares.grouped_sums, leaves, None)
     return full_range.one_pass_root(sums(), sums)
 
 
@@ -41,8 +41,8 @@ def test_norm_over_the_range(norm):
 @pytest.mark.parametrize(
     ("root", "row_sums"),
     [
-        (full_range.branching_root, squares.streaming_row_sums),
-        (full_range.one_pass_root, squares.grouped_row_sums),
+        (full_range.branching_root, squares.streaming_sums),
+        (full_range.one_pass_root, squares.grouped_sums),
     ],
 )
 def test_each_row_has_its_own_range(root, row_sums):
@@ -58,7 +58,7 @@ def test_each_row_has_its_own_range(root, row_sums):
     close(jax.jit(norms)(leaves), [norm64(row) for row in rows])
 
 
-@pytest.mark.parametrize("total", [squares.streaming_sum, squares.grouped_sum])
+@pytest.mark.parametrize("total", [squares.streaming_sums, squares.grouped_sums])
 def test_plain_sum(total):
     leaves = random_tree(0, SHAPES, jnp.float16, 100)
     close(jax.jit(total)(leaves), norm64(leaves) ** 2)

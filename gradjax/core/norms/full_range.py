@@ -14,16 +14,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from gradjax.core import checks
 from gradjax.core.norms import squares
-from gradjax.core.norms.grouping import by_platform
-from gradjax.core.norms.roles import Roles
+from gradjax.core.norms.grouping import Roles
+from gradjax.core.norms.squares import Depths, grouped_sums, streaming_sums
 from gradjax.core.numerics import divide, multiply, real_dtype, root, widen
-from gradjax.core.sharding import types
+from gradjax.core.sharding import collectives, types
+from gradjax.core.sharding.types import Axes
 from gradjax.core.trees import Scalar
 
-Depths = tuple[int, ...] | None
 Dimensions = tuple[int, ...]
 
 
@@ -33,20 +34,12 @@ def norms_from(plain: Array, leaves: Sequence[Array], depths: Depths, roles: Rol
     """The norm of all leaves, or with `depths` that of each row, given their `plain` sums."""
 
     def on_gpu(leaves: Sequence[Array]) -> Array:
-        if depths is None:
-            return one_pass_root(plain, lambda scale: squares.grouped_sum(leaves, scale, roles))
-        return one_pass_root(
-            plain, lambda scale: squares.grouped_row_sums(leaves, depths, scale, roles)
-        )
+        return one_pass_root(plain, lambda scale: grouped_sums(leaves, depths, scale, roles))
 
     def on_cpu(leaves: Sequence[Array]) -> Array:
-        if depths is None:
-            return branching_root(plain, lambda scale: squares.streaming_sum(leaves, scale, roles))
-        return branching_root(
-            plain, lambda scale: squares.streaming_row_sums(leaves, depths, scale, roles)
-        )
+        return branching_root(plain, lambda scale: streaming_sums(leaves, depths, scale, roles))
 
-    return by_platform(leaves, cpu=on_cpu, default=on_gpu)
+    return lax.platform_dependent(leaves, cpu=on_cpu, default=on_gpu)
 
 
 @norms_from.__wrapped__.defjvp  # type: ignore[attr-defined]
@@ -89,7 +82,7 @@ def one_pass_root(plain: Array, rescaled_sums: Callable[[float], Array]) -> Arra
 @functools.partial(jax.jit, static_argnums=1)
 def unit_norms(leaves: Sequence[Array], dimensions: Dimensions) -> list[Array]:
     """The norms over `dimensions`, which stay with size 1, of two or more stacks of one shape."""
-    return by_platform(
+    return lax.platform_dependent(
         leaves,
         cpu=lambda leaves: branching_unit_norms(leaves, dimensions),
         default=lambda leaves: one_pass_unit_norms(leaves, dimensions),
@@ -122,6 +115,31 @@ def one_pass_unit_norms(leaves: Sequence[Array], dimensions: Dimensions) -> list
     plain = _unit_sums(joined, dimensions)
     shrunk = _unit_sums(joined, dimensions, 1 / _step(dtype))
     return jnp.split(_in_range(plain, shrunk), len(leaves))
+
+
+def combine(norms: Sequence[Array], order: Scalar = 2, axes: Axes = ()) -> Array:
+    """The norm of a whole, elementwise, from the norms of its parts here and along `axes`."""
+    if not norms:
+        return jnp.zeros((), jnp.float32)
+    if len(norms) == 1 and not axes:
+        return norms[0]
+    return p_norm(types.stack(norms), order, (0,), axes)
+
+
+def p_norm(values: Array, order: Scalar, dimensions: tuple[int, ...], axes: Axes = ()) -> Array:
+    """The norm of non-negative values, measured against the largest so that no power overflows."""
+    largest = jnp.max(values, dimensions, initial=0)
+    top = collectives.pmax(largest, axes)
+    if not checks.is_traced(order) and order == math.inf:
+        # A maximum may drop a NaN, and over devices it has no derivative. The sum restores both.
+        leads = jnp.where(largest >= top, 1.0, 0.0)
+        excess = jnp.where(jnp.isfinite(top), (largest - top) * leads, 0.0)
+        excess = jnp.where(jnp.isnan(values).any(dimensions), jnp.nan, excess)
+        return top + collectives.psum(excess, axes) / collectives.psum(leads, axes)
+    tiny = float(jnp.finfo(values.dtype).tiny)
+    unit = jnp.clip(top, tiny, 1 / tiny)
+    powers = (values / jnp.expand_dims(unit, dimensions)) ** order
+    return unit * root(collectives.psum(jnp.sum(powers, dimensions), axes), order)
 
 
 @jax.custom_batching.custom_vmap

@@ -10,17 +10,17 @@ Without `rows`, only the total is summed, which takes a GPU far fewer kernels.
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradjax.core.norms import full_range, squares
-from gradjax.core.norms.p_norms import combine
-from gradjax.core.norms.roles import Roles, roles_of
+from gradjax.core.norms.full_range import combine, norms_from
+from gradjax.core.norms.grouping import Roles, roles_of
 from gradjax.core.norms.rows import Rows, among_all_layers, places, whole_leaves
+from gradjax.core.norms.squares import Depths, sum_of_squares
 from gradjax.core.numerics import float32, real_dtype
 from gradjax.core.sharding import collectives
 from gradjax.core.sharding.types import Axes
@@ -41,7 +41,7 @@ class Measurement:
 
     Attributes:
         sums: For each of `parts` a vector with one sum for each row, or without `rows` its total.
-        known_norm: The result of `norm`, if `with_norm` has stored it.
+        known_norm: The result of `norm`, if it has been worked out for several users to share.
     """
 
     sums: list[Array]
@@ -53,15 +53,8 @@ class Measurement:
 
     def read(self, stored: bool = True) -> "Measurement":
         """Takes the sums. `stored` is false for leaves that are computed only to be measured."""
-
-        def sums(part: _Bucket) -> Array:
-            leaves = self._leaves_of(part)
-            roles = self._roles_of(part)
-            if self.rows is None:
-                return squares.sum_of_squares(leaves, roles)
-            return squares.squares_by_row(leaves, self._depths_of(part), roles, stored)
-
-        return dataclasses.replace(self, sums=[sums(part) for part in self.parts])
+        sums = [sum_of_squares(*self._contents(part), stored) for part in self.parts]
+        return dataclasses.replace(self, sums=sums)
 
     def norm(self) -> Array:
         """The norm of all leaves as one vector, over the whole range of floats."""
@@ -69,13 +62,10 @@ class Measurement:
             return self.known_norm
         norms = []
         for part, sums in zip(self.parts, self.sums, strict=True):
-            local = self._local_norms(part, jnp.sum(sums), None)
+            leaves, _, roles = self._contents(part)
+            local = norms_from(jnp.sum(sums), leaves, None, roles)
             norms.append(combine([local], axes=part.axes))
         return combine(norms)
-
-    def with_norm(self) -> "Measurement":
-        """The measurement with its norm worked out, for several users to share."""
-        return dataclasses.replace(self, known_norm=self.norm())
 
     def square(self) -> Array:
         """The squared norm in float32, which is infinite for a norm above about 1.8e19."""
@@ -86,21 +76,19 @@ class Measurement:
 
     def row_norms(self) -> Array:
         """Each row's norm, over the whole range of floats."""
-
-        def norms(part: _Bucket, sums: Array) -> Array:
-            local = self._local_norms(part, sums, self._depths_of(part))
-            return combine([among_all_layers(local, part.layer_axes)], axes=part.axes)
-
+        norms = []
+        for part, sums in zip(self.parts, self.sums, strict=True):
+            local = among_all_layers(norms_from(sums, *self._contents(part)), part.layer_axes)
+            norms.append(combine([local], axes=part.axes))
         return self._in_order(norms)
 
     def row_squares(self) -> Array:
         """Each row's squared norm in float32."""
-
-        def summed(part: _Bucket, sums: Array) -> Array:
+        squares = []
+        for part, sums in zip(self.parts, self.sums, strict=True):
             local = among_all_layers(sums, part.layer_axes)
-            return collectives.psum(local, part.axes).astype(jnp.float32)
-
-        return self._in_order(summed)
+            squares.append(collectives.psum(local, part.axes).astype(jnp.float32))
+        return self._in_order(squares)
 
     def overflowed_leaves(self) -> Array:
         """For each leaf, 1 if a float32 sum of its squares on this device is not finite, else 0."""
@@ -142,18 +130,16 @@ class Measurement:
         rows = {path: self._rows[path] for path in leaves}
         return Measurement(sums, None, leaves, self.axes, rows, parts)
 
-    def _in_order(self, values_of: Callable[[_Bucket, Array], Array]) -> Array:
+    def _in_order(self, values: list[Array]) -> Array:
         """The values of all parts as one vector, in the order of the rows."""
         if not self.parts:
             return jnp.zeros(0, jnp.float32)
         slices = places(self._rows)
-        values = []
         order = []
-        for part, sums in zip(self.parts, self.sums, strict=True):
+        for part in self.parts:
             devices = collectives.size(part.layer_axes)
             rows = [np.r_[slices[path]].reshape(devices, -1) for path in part.paths]
             order.append(np.concatenate(rows, axis=1).ravel())
-            values.append(values_of(part, sums))
         return jnp.concatenate(values)[np.argsort(np.concatenate(order))]
 
     @property
@@ -161,22 +147,16 @@ class Measurement:
         assert self.rows is not None, "Only the total was measured."
         return self.rows
 
-    def _local_norms(self, part: _Bucket, sums: Array, depths: full_range.Depths) -> Array:
-        return full_range.norms_from(sums, self._leaves_of(part), depths, self._roles_of(part))
-
-    def _roles_of(self, part: _Bucket) -> Roles:
-        return roles_of({path: self.leaves[path] for path in part.paths})
-
-    def _leaves_of(self, part: _Bucket) -> list[Array]:
+    def _contents(self, part: _Bucket) -> tuple[list[Array], Depths, Roles]:
+        """The part's leaves with their layers in front, and their depths and roles."""
+        leaves = {path: self.leaves[path] for path in part.paths}
         if self.rows is None:
-            return [self.leaves[path] for path in part.paths]
-        return [self.rows[path].in_front(self.leaves[path]) for path in part.paths]
+            return list(leaves.values()), None, roles_of(leaves)
+        depths = tuple(len(self.rows[path].local_shape) for path in leaves)
+        return [self.rows[path].in_front(x) for path, x in leaves.items()], depths, roles_of(leaves)
 
     def _row_counts(self, part: _Bucket) -> list[int]:
         return [math.prod(self._rows[path].local_shape) for path in part.paths]
-
-    def _depths_of(self, part: _Bucket) -> tuple[int, ...]:
-        return tuple(len(self._rows[path].local_shape) for path in part.paths)
 
 
 def measure(

@@ -2,6 +2,7 @@
 
 A CPU is bound by memory, and reads a large leaf fastest on its own. A GPU is bound by kernel
 launches, so there and on a TPU all leaves of one shape share a reduction.
+`lax.platform_dependent` chooses when the program is lowered, so an exported one suits its target.
 """
 
 import functools
@@ -14,79 +15,54 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gradjax.core.norms.grouping import SMALL_LEAF, Turns, alike, by_platform, chunks
-from gradjax.core.norms.roles import Roles
+from gradjax.core.norms.grouping import SMALL_LEAF, Roles, Turns, alike, chunks
 from gradjax.core.numerics import widen
 from gradjax.core.sharding import types
 from gradjax.core.trees import Scalar
 
 _BLOCK = 16
 
-
-@functools.partial(jax.jit, static_argnums=1)
-def sum_of_squares(leaves: Sequence[Array], roles: Roles) -> Array:
-    """The sum over all leaves, which is infinite once it passes the largest float."""
-    return by_platform(
-        leaves,
-        cpu=functools.partial(streaming_sum, roles=roles),
-        default=functools.partial(grouped_sum, roles=roles),
-    )
+# For each leaf, how many of its leading axes count layers. `None` asks for the total alone.
+Depths = tuple[int, ...] | None
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def squares_by_row(
-    leaves: Sequence[Array], depths: tuple[int, ...], roles: Roles, stored: bool
-) -> Array:
-    """A vector with a sum for each row: a whole leaf, or one of the layers that it stacks.
+def sum_of_squares(leaves: Sequence[Array], depths: Depths, roles: Roles, stored: bool) -> Array:
+    """The sum over all leaves, or with `depths` a vector with a sum for each row.
 
-    Args:
-        leaves: The arrays.
-        depths: For each leaf, how many of its leading axes count layers.
-        roles: Which leaves on an Auto mesh may share a kernel.
-        stored: False for leaves that are computed only to be measured.
+    A row is a whole leaf, or one of the layers that it stacks. A sum is infinite once it passes the
+    largest float. `stored` is false for leaves that are computed only to be measured.
     """
 
     def on_cpu(leaves: Sequence[Array]) -> Array:
-        leaves = leaves if stored else list(map(_condensed, leaves, depths))
-        return streaming_row_sums(leaves, depths, roles=roles)
+        if depths and not stored:
+            leaves = list(map(_condensed, leaves, depths))
+        return streaming_sums(leaves, depths, roles=roles)
 
-    on_gpu = functools.partial(grouped_row_sums, depths=depths, roles=roles)
-    return by_platform(leaves, cpu=on_cpu, default=on_gpu)
-
-
-def grouped_sum(leaves: Sequence[Array], scale: Scalar | None = None, roles: Roles = None) -> Array:
-    """The total for a GPU: one reduction for each group of leaves that are `alike`."""
-    return _total(leaves, [scale] * len(leaves), alike(leaves, math.inf, roles))
+    on_gpu = functools.partial(grouped_sums, depths=depths, roles=roles)
+    return lax.platform_dependent(leaves, cpu=on_cpu, default=on_gpu)
 
 
-def streaming_sum(
-    leaves: Sequence[Array], scale: Array | None = None, roles: Roles = None
+def grouped_sums(
+    leaves: Sequence[Array], depths: Depths = None, scale: Scalar | None = None, roles: Roles = None
 ) -> Array:
-    """The total for a CPU: only small leaves share a reduction."""
-    scales = [None] * len(leaves) if scale is None else copies_for(leaves, scale)
-    return _total([apart(leaf) for leaf in leaves], scales, alike(leaves, SMALL_LEAF, roles))
+    """The sums for a GPU: one reduction for each group of leaves that are `alike`."""
+    groups = alike(leaves, math.inf, roles)
+    if depths is None:
+        return _total(leaves, [scale] * len(leaves), groups)
+    return _row_sums(leaves, depths, scale, groups)
 
 
-def grouped_row_sums(
-    leaves: Sequence[Array],
-    depths: tuple[int, ...],
-    scale: Scalar | None = None,
-    roles: Roles = None,
+def streaming_sums(
+    leaves: Sequence[Array], depths: Depths = None, scale: Array | None = None, roles: Roles = None
 ) -> Array:
-    """The sum of each row for a GPU: one reduction for each group of leaves that are `alike`."""
-    return _row_sums(leaves, depths, scale, alike(leaves, math.inf, roles))
-
-
-def streaming_row_sums(
-    leaves: Sequence[Array],
-    depths: tuple[int, ...],
-    scale: Scalar | None = None,
-    roles: Roles = None,
-) -> Array:
-    """The sum of each row for a CPU: only small leaves share a reduction."""
+    """The sums for a CPU: only small leaves share a reduction."""
     groups = alike(leaves, SMALL_LEAF, roles)
+    if depths is None:
+        scales = [None] * len(leaves) if scale is None else copies_for(leaves, scale)
+        return _total([apart(leaf) for leaf in leaves], scales, groups)
     alone = {group[0] for group in groups if len(group) == 1}
-    leaves = [apart(leaf) if place in alone else leaf for place, leaf in enumerate(leaves)]
+    leaves = [apart(leaf) if index in alone else leaf for index, leaf in enumerate(leaves)]
     return _row_sums(leaves, depths, scale, groups, Turns())
 
 
@@ -124,7 +100,7 @@ def copies_for(leaves: Sequence[Array], factor: Array) -> list[Array]:
     stores that broadcast, and every reduction has to read it from memory.
     """
     equal = [factor for x in leaves if x.size > SMALL_LEAF]
-    copies = iter(by_platform(equal, cpu=lax.optimization_barrier, default=list))
+    copies = iter(lax.platform_dependent(equal, cpu=lax.optimization_barrier, default=list))
     return [next(copies) if x.size > SMALL_LEAF else factor for x in leaves]
 
 

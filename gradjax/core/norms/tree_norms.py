@@ -1,18 +1,19 @@
 """The public norms of trees whose leaves may be split over devices."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from gradjax.core import checks
-from gradjax.core.norms.measurement import measure
-from gradjax.core.norms.p_norms import by_order, combine, p_norm
+from gradjax.core.norms.full_range import combine, p_norm
+from gradjax.core.norms.measurement import Measurement, measure
 from gradjax.core.norms.rows import Rows, Stacking, among_all_layers, places, rows_of
 from gradjax.core.norms.squares import magnitude
-from gradjax.core.numerics import real_dtype, root
+from gradjax.core.numerics import float32, real_dtype, root
 from gradjax.core.prefix import Prefix, is_function, per_leaf
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.sharding.types import Axes
@@ -82,7 +83,7 @@ def leaf_norms(
     def of_order(order: Scalar) -> list[Array]:
         return [_row_p_norms(leaf, rows[path], axes[path], order) for path, leaf in leaves.items()]
 
-    return with_leaves(tree, dict(zip(leaves, by_order(ord, euclidean, of_order), strict=True)))
+    return with_leaves(tree, dict(zip(leaves, _by_order(ord, euclidean, of_order), strict=True)))
 
 
 def check_norm_options(ord: Scalar, weights: Tree) -> None:
@@ -109,11 +110,11 @@ def weighted_norm(
     axes: Mapping[Path, Axes],
     order: Scalar,
     weights: Mapping[Path, Scalar],
-    euclidean_norm: Callable[[Leaves], Array] | None = None,
+    measure: Callable[[Leaves, Mapping[Path, Axes]], Measurement] = measure,
 ) -> Array:
     """`(Σ weight · Σ|x|^order)^(1/order)`, where a leaf without a weight has the weight 1.
 
-    `euclidean_norm` replaces the measuring of some leaves, for a caller who may know the result.
+    A caller who may know the measurement of some leaves already passes its own `measure`.
     """
     weight_of: dict[Any, Scalar] = {}
     members: dict[Any, Leaves] = defaultdict(dict)
@@ -129,11 +130,23 @@ def weighted_norm(
         norms = [_weigh(norm_of(part), weight_of[key], order) for key, part in members.items()]
         return combine(norms, order)
 
-    return by_order(
+    return _by_order(
         order,
-        lambda: total(euclidean_norm or (lambda part: measure(part, axes).norm()), 2),
+        lambda: total(lambda part: measure(part, axes).norm(), 2),
         lambda order: total(lambda part: _p_norm_of_leaves(part, axes, order), order),
     )
+
+
+def _by_order(
+    order: Scalar, euclidean: Callable[[], Tree], other: Callable[[Scalar], Tree]
+) -> Tree:
+    """`euclidean()` if the order is 2, else `other(order)`."""
+    if not checks.is_traced(order):
+        return euclidean() if order == 2 else other(float(order))
+    # optax.inject_hyperparams traces even a default ord.
+    case = jnp.where(order == 2, 0, jnp.where(order == math.inf, 1, 2))
+    finite = jnp.where(order == math.inf, 1.0, float32(order))
+    return lax.switch(case, [euclidean, lambda: other(math.inf), lambda: other(finite)])
 
 
 def _p_norm_of_leaves(leaves: Leaves, axes: Mapping[Path, Axes], order: Scalar) -> Array:
