@@ -171,10 +171,9 @@ def as_wide_as(params: Tree, grads: Tree) -> Tree:
     return map_gradients(lambda path, leaf: widen(leaf) if path in in_float32 else leaf, grads)
 
 
-def in_dtypes_of(shapes: Tree, updates: Tree) -> Tree:
-    """The updates, each cast to the dtype that `shapes` has at its path."""
-    dtypes = {path: x.dtype for path, x in named_leaves(shapes, is_leaf=None)}
-    return map_gradients(lambda path, leaf: leaf.astype(dtypes.get(path, leaf.dtype)), updates)
+def in_dtypes_of(like: Leaves, updates: Tree) -> Tree:
+    """The updates, each cast to the dtype that `like` has at its path, if any."""
+    return map_gradients(lambda path, leaf: leaf.astype(like.get(path, leaf).dtype), updates)
 
 
 def zero_updates(grads: Tree, shapes: Tree) -> Tree:

@@ -1,7 +1,7 @@
-"""Rounding float32 to the values of bfloat16 and float16.
+"""Rounding float32 to the values of bfloat16 and float16, and stepping parameters of those dtypes.
 
-Every function here takes and returns float32, and none casts to 16 bits and back. XLA is allowed to
-remove such a pair of casts, and the rounding with it.
+The functions that round take and return float32, and none casts to 16 bits and back. XLA is allowed
+to remove such a pair of casts, and the rounding with it.
 """
 
 import functools
@@ -11,9 +11,34 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gradjax.core.numerics import widen
+from gradjax.core.trees import Leaves, Tree, gradients, has_16_bits, with_leaves
+
 # A bfloat16 is the upper half of a float32.
 _HALF = 16
 _EXPONENT = 0x7F800000
+
+
+def leaves_in_16_bits(params: Tree) -> Leaves:
+    """The 16-bit parameters, by path."""
+    return {path: leaf for path, leaf in gradients(params).items() if has_16_bits(leaf)}
+
+
+def in_float32(params: Tree) -> Tree:
+    """The parameters, with the 16-bit ones cast to float32."""
+    return with_leaves(params, {path: widen(x) for path, x in leaves_in_16_bits(params).items()})
+
+
+def after_updates(weights: Leaves, updates: Tree) -> Leaves:
+    """The exact next value of each of these float32 weights that has an update."""
+    return {p: weights[p] + widen(x) for p, x in gradients(updates).items() if p in weights}
+
+
+@jax.jit
+def update_to(new: Array, weight: Array) -> Array:
+    """The float32 update that leads from a 16-bit weight exactly to its rounded `new` value."""
+    # An infinite parameter that stays as it is must not turn into NaN.
+    return jnp.where(new == widen(weight), 0.0, new - widen(weight))
 
 
 def nearest(x: Array, dtype: Any) -> Array:

@@ -28,9 +28,9 @@ from gradjax.core.trees import (
 )
 from gradjax.pipeline.branching import branch, zeros
 from gradjax.pipeline.call import Call, Steps, agreed_finite
+from gradjax.pipeline.formats import leaves_in_16_bits
 from gradjax.pipeline.pipeline import Pipeline, Stages
-from gradjax.pipeline.rounding import Rounding, leaves_in_16_bits
-from gradjax.pipeline.stochastic_rounding import GuardRounding
+from gradjax.pipeline.stochastic_rounding import StochasticRounding
 from gradjax.transforms.clipping import input_norm
 
 LOSS_UNKNOWN, LOSS_FINITE, LOSS_NOT_FINITE, LOSS_INFINITE_ANYWAY = range(4)
@@ -181,9 +181,9 @@ class Guard(NamedTuple):
         )
         return state._replace(guard=guard, loss_scale=jax.tree.map(jnp.array, self.first_scale))
 
-    def rounding_for(self, params: Tree) -> Rounding | None:
+    def rounding_for(self, params: Tree) -> StochasticRounding | None:
         """What keeps the small steps of 16-bit parameters if no stage was given for that."""
-        return GuardRounding() if leaves_in_16_bits(params) else None
+        return StochasticRounding(has_state=False) if leaves_in_16_bits(params) else None
 
     def test(self, state: Stages, call: Call) -> tuple[Call, Array]:
         """Gives the call its number, and tells whether it is finite on all devices."""

@@ -20,10 +20,9 @@ from gradjax.core.sharding.layout import Layout
 from gradjax.core.trees import Path, Tree, differentiated, gradients, map_gradients, name_of
 from gradjax.pipeline.branching import branch_to_read, select, zeros
 from gradjax.pipeline.call import Call
-from gradjax.pipeline.formats import nearest
+from gradjax.pipeline.formats import leaves_in_16_bits, nearest
 from gradjax.pipeline.layer_norms import UNKNOWN, LayerNorms, LayerState
 from gradjax.pipeline.pipeline import Pipeline, Stages
-from gradjax.pipeline.rounding import leaves_in_16_bits
 
 
 def track_layers(

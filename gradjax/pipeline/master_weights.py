@@ -16,6 +16,7 @@ from gradjax.core.trees import (
     Leaves,
     Tree,
     gradients,
+    has_16_bits,
     map_named,
     name_of,
     named_leaves,
@@ -23,8 +24,8 @@ from gradjax.core.trees import (
 )
 from gradjax.pipeline import formats
 from gradjax.pipeline.call import Call
-from gradjax.pipeline.pipeline import Pipeline, Stages
-from gradjax.pipeline.rounding import Rounding, in_float32, leaves_in_16_bits
+from gradjax.pipeline.formats import in_float32, leaves_in_16_bits
+from gradjax.pipeline.pipeline import Pipeline, Stages, Update
 
 
 class MasterWeightsState(NamedTuple):
@@ -78,13 +79,16 @@ def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransforma
         >>> print(weight)
         0.875
     """
-    return Pipeline.of(tx).with_stage(rounding=_MasterWeights()).transformation()
+    return Pipeline.of(tx).with_stage(rounding=MasterWeights()).transformation()
 
 
-class _MasterWeights(Rounding):
+class MasterWeights:
+    """The rule of `master_weights`."""
+
     name = "master_weights"
 
     def start(self, tx: Any, params: Tree) -> tuple[MasterWeightsState, Tree]:
+        """Remainders of zero, and the optimizer's state for float32 parameters."""
         zeros = {
             path: types.zeros_like(leaf, formats.remainder_dtype(leaf.dtype))
             for path, leaf in leaves_in_16_bits(params).items()
@@ -92,35 +96,40 @@ class _MasterWeights(Rounding):
         remainders = map_named(lambda path, _: zeros.get(path), params)
         return MasterWeightsState(remainders, None), tx.init(in_float32(params))
 
-    def widened(self, state: Stages, params: Tree) -> Leaves:
-        stored = leaves_in_16_bits(params)
-        remainders = dict(named_leaves(state.rounding.remainders))
-        for path, leaf in gradients(params).items():
-            remainder = remainders.get(path)
-            if remainder is None:
-                fits = path not in stored
-            else:
-                fits = path in stored and remainder.dtype == formats.remainder_dtype(leaf.dtype)
-            if not fits:
-                raise ValueError(
-                    f"The parameter '{name_of(path)}' is {leaf.dtype}, but master_weights was "
-                    "initialized with another dtype. Cast the parameters before init, or use "
-                    "gradjax.adopt(fresh_state, saved_state). Apply the updates with "
-                    "optax.apply_updates, which keeps the dtype, and not with Equinox's function."
-                )
-        return {path: formats.join(widen(x), remainders[path]) for path, x in stored.items()}
-
-    def rounded(self, state: Stages, batch: Call, exact: Leaves) -> tuple[Leaves, Any]:
-        stored = leaves_in_16_bits(batch.params)
+    def step(self, state: Stages, batch: Call, update: Update, tx: Any) -> tuple[Tree, Any, Tree]:
+        """The rounded updates, and the new states of this stage and of the optimizer."""
+        weights = leaves_in_16_bits(batch.params)
         old = dict(named_leaves(state.rounding.remainders))
-        dtypes = tuple(stored[path].dtype for path in exact)
-        split = _split_all(list(exact.values()), [old[path] for path in exact], dtypes)
-        pairs = dict(zip(exact, split, strict=True))
-        remainders = with_leaves(
-            state.rounding.remainders, {path: pair[1] for path, pair in pairs.items()}
-        )
-        weights = {path: pair[0] for path, pair in pairs.items()}
-        return weights, MasterWeightsState(remainders, None)
+        _check_dtypes(batch.params, old)
+        masters = {path: formats.join(widen(x), old[path]) for path, x in weights.items()}
+        updates, optimizer = update(state.optimizer, with_leaves(batch.params, masters))
+
+        masters = formats.after_updates(masters, updates)
+        dtypes = tuple(weights[path].dtype for path in masters)
+        pairs = _split_all(list(masters.values()), [old[path] for path in masters], dtypes)
+        changes = {}
+        remainders = {}
+        for path, (rounded, remainder) in zip(masters, pairs, strict=True):
+            changes[path] = formats.update_to(rounded, weights[path])
+            remainders[path] = remainder
+        rounding = MasterWeightsState(with_leaves(state.rounding.remainders, remainders), None)
+        return with_leaves(updates, changes), rounding, optimizer
+
+
+def _check_dtypes(params: Tree, remainders: Leaves) -> None:
+    for path, leaf in gradients(params).items():
+        remainder = remainders.get(path)
+        if remainder is None:
+            fits = not has_16_bits(leaf)
+        else:
+            fits = has_16_bits(leaf) and remainder.dtype == formats.remainder_dtype(leaf.dtype)
+        if not fits:
+            raise ValueError(
+                f"The parameter '{name_of(path)}' is {leaf.dtype}, but master_weights was "
+                "initialized with another dtype. Cast the parameters before init, or use "
+                "gradjax.adopt(fresh_state, saved_state). Apply the updates with "
+                "optax.apply_updates, which keeps the dtype, and not with Equinox's function."
+            )
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -26,9 +26,10 @@ from gradjax.core.registry import declare
 from gradjax.core.sharding import types
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.states import Node, as_declared, declared_kind, find, outermost, read, walk
-from gradjax.core.trees import Path, Tree, apply_updates, gradients
+from gradjax.core.trees import Path, Tree, apply_updates, gradients, named_leaves
 from gradjax.pipeline.branching import Shapes, branch, conform, traced_once, waiting_for
 from gradjax.pipeline.call import Call, as_wide_as, in_dtypes_of, zero_updates
+from gradjax.pipeline.formats import leaves_in_16_bits
 from gradjax.pipeline.iterates import unless_it_tracks_iterates
 from gradjax.transforms import context
 from gradjax.transforms.arrangement import check_optimizer
@@ -37,8 +38,12 @@ if TYPE_CHECKING:
     from gradjax.pipeline.accumulate import Accumulate
     from gradjax.pipeline.guard import Guard
     from gradjax.pipeline.layers import TrackLayers
-    from gradjax.pipeline.rounding import Rounding
+    from gradjax.pipeline.master_weights import MasterWeights
     from gradjax.pipeline.spikes import SkipSpikes
+    from gradjax.pipeline.stochastic_rounding import StochasticRounding
+
+# Takes the optimizer's state and the parameters, and returns the updates and the new state.
+Update = Callable[[Tree, Tree], tuple[Tree, Tree]]
 
 
 class Stages(NamedTuple):
@@ -102,7 +107,7 @@ class Pipeline:
     accumulator: Accumulate | None = None
     layers: TrackLayers | None = None
     spikes: SkipSpikes | None = None
-    rounding: Rounding | None = None
+    rounding: MasterWeights | StochasticRounding | None = None
 
     def start(self, params: Tree) -> Stages:
         """The state before the first call."""
@@ -207,6 +212,10 @@ class Pipeline:
         """
         tx = with_extra_args(self.optimizer)
         stage = self._rounding_for(batch.params)
+        if stage and batch.params is None and gradients(batch.grads):
+            raise ValueError(
+                f"{stage.name} needs the parameters: call tx.update(grads, state, params)."
+            )
 
         def bare_update(tx_state: Tree, grads: Tree, params: Tree) -> tuple[Tree, Tree]:
             measured = batch.measured and batch.measured.standing_for(gradients(grads))
@@ -223,13 +232,18 @@ class Pipeline:
                 updates, new_state = of_grads(grads, params)
             if can_skip and not stage and _has_16_bit_leaves(given):
                 shapes = jax.eval_shape(lambda: of_grads(given, params)[0])
-                updates = in_dtypes_of(shapes, updates)
+                updates = in_dtypes_of(dict(named_leaves(shapes, is_leaf=None)), updates)
             return batch.adjusted(updates), new_state
 
         rounding = None
         if stage:
             updates, rounding, optimizer = stage.step(state, batch, update, self.optimizer)
-            updates = stage.as_returned(updates, given, batch.params)
+            if not self.rounding:
+                # Under the guard's default, 16-bit gradients give 16-bit updates, as in optax.
+                # A small step is exact in them.
+                weights = leaves_in_16_bits(batch.params)
+                like = {path: weights[path] for path in leaves_in_16_bits(given) if path in weights}
+                updates = in_dtypes_of(like, updates)
         else:
             updates, optimizer = update(state.optimizer, batch.params)
         if can_skip:
@@ -248,7 +262,7 @@ class Pipeline:
                 return whole_leaves(gradients(grads))
         return None
 
-    def _rounding_for(self, params: Tree) -> Rounding | None:
+    def _rounding_for(self, params: Tree) -> MasterWeights | StochasticRounding | None:
         """The rounding stage. Without one, the guard rounds any 16-bit parameters."""
         return self.rounding or (self.guard.rounding_for(params) if self.guard else None)
 

@@ -20,21 +20,19 @@ from gradjax.core.sharding import collectives
 from gradjax.core.sharding.types import Axes
 from gradjax.core.states import read, walk
 from gradjax.core.trees import (
-    Leaves,
     Path,
     Tree,
     endings,
     gradients,
     has_16_bits,
-    map_gradients,
     name_of,
     named_leaves,
     with_leaves,
 )
 from gradjax.pipeline import formats
 from gradjax.pipeline.call import Call
-from gradjax.pipeline.pipeline import Pipeline, Stages
-from gradjax.pipeline.rounding import Rounding, in_float32, leaves_in_16_bits
+from gradjax.pipeline.formats import in_float32, leaves_in_16_bits
+from gradjax.pipeline.pipeline import Pipeline, Stages, Update
 
 # Rounded apart, the two moments of these states could give a negative variance.
 _CENTERED = ("ScaleByRStdDevState", "ScaleByRStdDevWithCountState")
@@ -113,35 +111,46 @@ def stochastic_rounding(
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class StochasticRounding(Rounding):
-    """The settings of `stochastic_rounding`, and its rule."""
+class StochasticRounding:
+    """The settings of `stochastic_rounding`, and its rule.
+
+    Attributes:
+        has_state: False for the guard's default, which takes its noise from the count of calls.
+    """
 
     name = "stochastic_rounding"
     rounds_moments: bool = False
     seed: Any = 0
+    has_state: bool = True
 
     def start(self, tx: Any, params: Tree) -> tuple[Any, Tree]:
         """A count of 0, and the optimizer's state with its moments in `state_dtype`."""
         optimizer = tx.init(in_float32(params))
+        if not self.has_state:
+            return None, optimizer
         leaves = gradients(optimizer)
-        stored = {
-            path: leaves[path].astype(jnp.bfloat16) for path in self._moments(params, optimizer)
-        }
-        return StochasticRoundingState(jnp.zeros((), jnp.uint32), None), with_leaves(
-            optimizer, stored
-        )
+        moments = self._moments(params, optimizer)
+        optimizer = with_leaves(optimizer, {p: leaves[p].astype(jnp.bfloat16) for p in moments})
+        return StochasticRoundingState(jnp.zeros((), jnp.uint32), None), optimizer
 
-    def widened(self, state: Stages, params: Tree) -> Leaves:
-        """The 16-bit parameters, cast to float32."""
-        return {path: widen(leaf) for path, leaf in leaves_in_16_bits(params).items()}
-
-    def optimized(
-        self, state: Stages, batch: Call, update: Callable[[Tree], Any], tx: Any
-    ) -> tuple[Tree, Tree]:
-        """The optimizer's step, with the moments that `state_dtype` asks for rounded at random."""
-        updates, optimizer = self._with_stored_moments(state, batch, update)
+    def step(self, state: Stages, batch: Call, update: Update, tx: Any) -> tuple[Tree, Any, Tree]:
+        """The rounded updates, and the new states of this stage and of the optimizer."""
+        weights = leaves_in_16_bits(batch.params)
+        before = {path: widen(weight) for path, weight in weights.items()}
+        params = with_leaves(batch.params, before)
+        updates, optimizer = self._with_stored_moments(state, batch, update, params)
         self._check_saved_dtypes(tx, batch.params, state.optimizer, optimizer)
-        return updates, optimizer
+
+        exact = formats.after_updates(before, updates)
+        noise = self._noise(state, batch, {path: path for path in exact})
+        changes = {}
+        for path, x in exact.items():
+            rounded = formats.at_random(x, weights[path].dtype, noise(path, x.shape))
+            changes[path] = formats.update_to(rounded, weights[path])
+        rounding = None
+        if self.has_state:
+            rounding = StochasticRoundingState(state.rounding.rounding_steps + 1, None)
+        return with_leaves(updates, changes), rounding, optimizer
 
     def _check_saved_dtypes(self, tx: Any, params: Tree, old_state: Tree, new_state: Tree) -> None:
         """Flax restores the saved dtypes, and the guard keeps them by rounding to the nearest."""
@@ -160,12 +169,11 @@ class StochasticRounding(Rounding):
                     "use gradjax.adopt(fresh_state, saved_state)."
                 )
 
-    def _with_stored_moments(
-        self, state: Stages, batch: Call, update: Callable[[Tree], Any]
-    ) -> Any:
+    def _with_stored_moments(self, state: Stages, batch: Call, update: Update, params: Tree) -> Any:
+        """The optimizer's step, with the moments that `state_dtype` asks for rounded at random."""
         owners = self._moments(batch.params, state.optimizer)
         if not owners:
-            return update(state.optimizer)
+            return update(state.optimizer, params)
         noise = self._noise(state, batch, {("state", *path): owners[path] for path in owners})
         in_bfloat16 = {}
 
@@ -178,28 +186,11 @@ class StochasticRounding(Rounding):
 
         old = gradients(state.optimizer)
         wide = with_leaves(state.optimizer, {path: widen(old[path]) for path in owners})
-        updates, optimizer = _with_stored_results(lambda: update(wide), stored)
+        updates, optimizer = _with_stored_results(lambda: update(wide, params), stored)
         # A moment that `tx` has left as it was needs no rounding.
         new = gradients(optimizer)
         moments = {path: in_bfloat16.get(path, new[path].astype(jnp.bfloat16)) for path in owners}
         return updates, with_leaves(optimizer, moments)
-
-    def rounded(self, state: Stages, batch: Call, exact: Leaves) -> tuple[Leaves, Any]:
-        """Each weight rounded up or down at random, and the count of steps."""
-        stored = leaves_in_16_bits(batch.params)
-        noise = self._noise(state, batch, {path: path for path in exact})
-        weights = {
-            path: formats.at_random(x, stored[path].dtype, noise(path, x.shape))
-            for path, x in exact.items()
-        }
-        return weights, self._next_state(state)
-
-    def _count(self, state: Stages, batch: Call) -> Array:
-        """The number that gives each step its own noise."""
-        return state.rounding.rounding_steps
-
-    def _next_state(self, state: Stages) -> Any:
-        return StochasticRoundingState(state.rounding.rounding_steps + 1, None)
 
     def _noise(
         self, state: Stages, batch: Call, owners: dict[Path, Path]
@@ -207,7 +198,8 @@ class StochasticRounding(Rounding):
         """This step's noise for some named arrays, each of which is split as its owner is."""
         axes = batch.layout.axes(batch.params)
         names = np.array([zlib.crc32(name_of(name).encode()) for name in owners], np.uint32)
-        key = _hashed(_hashed(jnp.asarray(self.seed, jnp.uint32)) + self._count(state, batch))
+        count = state.rounding.rounding_steps if self.has_state else batch.steps.last
+        key = _hashed(_hashed(jnp.asarray(self.seed, jnp.uint32)) + count.astype(jnp.uint32))
         keys = _hashed(key ^ names)
         pairs = jnp.unstack(jnp.stack([keys, _hashed(keys) | 1], axis=1))
         # Without the barrier, XLA would work out the keys again in the loop over each leaf, and
@@ -237,26 +229,6 @@ class StochasticRounding(Rounding):
             if owner in weights and leaf.shape == weights[owner].shape and (owner or leaf.ndim):
                 found[path] = owner
         return found
-
-
-class GuardRounding(StochasticRounding):
-    """The guard's default for 16-bit parameters. It has no state, and counts the calls."""
-
-    def start(self, tx: Any, params: Tree) -> tuple[Any, Tree]:
-        """The optimizer's state, with float32 moments."""
-        return None, tx.init(in_float32(params))
-
-    def as_returned(self, updates: Tree, grads: Tree, params: Tree) -> Tree:
-        """16-bit gradients give 16-bit updates, as in optax. A small step is exact in them."""
-        weights = leaves_in_16_bits(params)
-        like = {path: weights[path] for path in leaves_in_16_bits(grads) if path in weights}
-        return map_gradients(lambda path, x: x.astype(like.get(path, x).dtype), updates)
-
-    def _count(self, state: Stages, batch: Call) -> Array:
-        return batch.steps.last.astype(jnp.uint32)
-
-    def _next_state(self, state: Stages) -> None:
-        return None
 
 
 def _with_stored_results(
