@@ -164,10 +164,10 @@ class Accumulate:
         every = self.calls_per_update(state.accumulator)
         state = resized(state, every, may_swing=True)
         counts = state.accumulator.batch_counts
-        given = gradients(call.grads)
-        call = _with_every_leaf(call, state.accumulator.batch.batch_mean)
-        addition = Addition.of(call)
-        if call.stats and call.stats.is_masked_mean and not self._is_single_call:
+        call, missing = _with_every_leaf(call, state.accumulator.batch.batch_mean)
+        addition = Addition.of(call, state.accumulator.batch)
+        is_single_call = self.name == "accumulate" and self.fewest_calls == 1
+        if call.stats and call.stats.is_masked_mean and not is_single_call:
             raise ValueError(masked_mean_error(f"the calls of {self.name}"))
         can_average = all_finite((call.norm, addition.weight, addition.loss, addition.value))
         is_added = is_finite & can_average & (addition.weight > 0)
@@ -202,7 +202,7 @@ class Accumulate:
             batch_stats=stats,
             multiplier=multiplier,
             shortfall=shortfall,
-            missing={path: mean for path, mean in means.items() if path not in given},
+            missing={path: means[path] for path in missing},
         )
         return state._replace(accumulator=accumulator), whole_batch, is_full
 
@@ -244,10 +244,6 @@ class Accumulate:
         """The least that `every` can be. A schedule may reach 2, so a tracker must be ready."""
         return 2 if callable(self.every) or checks.is_traced(self.every) else as_count(self.every)
 
-    @property
-    def _is_single_call(self) -> bool:
-        return self.name == "accumulate" and self.fewest_calls == 1
-
     def _every_after(self, updates: Array) -> Array:
         every = self.every(updates) if callable(self.every) else as_count(self.every)
         return jnp.maximum(jnp.round(jnp.asarray(every)).astype(jnp.int32), 1)
@@ -263,12 +259,12 @@ def resized(state: Stages, every: Array, may_swing: bool) -> Stages:
     return state._replace(accumulator=state.accumulator._replace(batch_counts=counts))
 
 
-def _with_every_leaf(call: Call, means: Tree) -> Call:
-    """The call, with zeros for the leaves of `means` that it has no gradient for."""
+def _with_every_leaf(call: Call, means: Tree) -> tuple[Call, list[Path]]:
+    """The call with zeros for the leaves of `means` that it lacks, and the paths of those."""
     given = gradients(call.grads)
     missing = {path: mean for path, mean in gradients(means).items() if path not in given}
     if not missing:
-        return call
+        return call, []
     leaves = dict(named_leaves(call.grads))
     leaves |= {path: types.zeros_like(mean) for path, mean in missing.items()}
     structure = jax.tree.structure(means, is_leaf=is_none)
@@ -276,7 +272,7 @@ def _with_every_leaf(call: Call, means: Tree) -> Call:
     extra_args = dict(call.extra_args)
     if stats := call.stats:
         extra_args["stats"] = stats.replace(spread=stats.spread.with_zeros_for(list(missing)))
-    return call.replace(grads=grads, extra_args=extra_args)
+    return call.replace(grads=grads, extra_args=extra_args), list(missing)
 
 
 def _squares(call: Call, addition: Addition) -> Squares:
@@ -326,11 +322,10 @@ def _stats_of(
     batch: Batch, call: Call, addition: Addition, mean_square: Array, fewest_calls: int
 ) -> GradientStats:
     """The `stats` that one call with all the batch's samples would have had."""
-    indices = batch.indices_of(list(addition.leaves))
     spread = addition.spread.replace(
         mean_square=mean_square,
-        deviation=batch.batch_deviation[indices],
-        samples=batch.batch_samples[indices],
+        deviation=batch.batch_deviation[addition.indices],
+        samples=batch.batch_samples[addition.indices],
         most_samples=tuple(fewest_calls * count for count in addition.spread.most_samples),
         preconditioned=call.extra_args.get("preconditioner") is not None,
     )

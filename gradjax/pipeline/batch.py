@@ -12,7 +12,7 @@ from gradjax.core.norms.samples import Samples, Squares, wide_zeros
 from gradjax.core.numerics import divide, float32, real_dtype, widen
 from gradjax.core.registry import declare
 from gradjax.core.sharding.types import sharded_like
-from gradjax.core.trees import Leaves, Path, Tree, gradients, with_leaves
+from gradjax.core.trees import Leaves, Tree, gradients, with_leaves
 from gradjax.pipeline.branching import branch, branch_to_read, conform, waiting_for
 from gradjax.pipeline.call import Call
 
@@ -21,29 +21,33 @@ class Addition(NamedTuple):
     """What one call adds to a batch.
 
     Attributes:
+        indices: Where its leaves lie in the batch's vectors.
         loss: From `stats`, or else the first of the extra arguments that hold a loss, or else 0.
         value: The last of those arguments, or 0.
         spread: Of the call's own samples. A call without `stats` is one sample of weight 1.
     """
 
     leaves: Leaves
+    indices: np.ndarray
     weight: Array
     loss: Array
     value: Array
     spread: Spread
 
     @classmethod
-    def of(cls, call: Call) -> "Addition":
+    def of(cls, call: Call, batch: "Batch") -> "Addition":
         """Reads a call, and refuses one that could not be merged with others."""
         _check_mergeable(call)
         leaves = gradients(call.grads)
+        index_of = {path: index for index, path in enumerate(gradients(batch.batch_mean))}
+        indices = np.array([index_of[path] for path in leaves], np.int32)
         losses = [float32(call.loss(key)) for key in call.loss_keys] or [float32(0)]
         if stats := call.stats:
-            spread = stats.spread.of_leaves(list(leaves))
-            return cls(leaves, float32(stats.weight), float32(stats.loss), losses[-1], spread)
+            own = stats.spread.of_leaves(list(leaves))
+            return cls(leaves, indices, float32(stats.weight), float32(stats.loss), losses[-1], own)
         zeros = jnp.zeros(len(leaves), jnp.float32)
         one_sample = Spread(zeros, zeros, zeros + 1, tuple(leaves), (1,) * len(leaves))
-        return cls(leaves, float32(1), losses[0], losses[-1], one_sample)
+        return cls(leaves, indices, float32(1), losses[0], losses[-1], one_sample)
 
 
 class Batch(NamedTuple):
@@ -94,14 +98,14 @@ class Batch(NamedTuple):
         """
         batch = self._with_weighed_calls(addition)
         deviation = self.batch_deviation
+
+        def merged() -> Array:
+            scatter = batch._merged(addition, squares).scatter
+            return batch.batch_deviation.at[addition.indices].set(scatter)
+
         if squares is not None:
             # In the branch that overwrites the mean, this read would make XLA copy all of it.
-            deviation = branch_to_read(
-                accepted,
-                lambda: batch._deviation_with(addition, squares),
-                lambda _: self.batch_deviation,
-                has_collective=is_split,
-            )
+            deviation = branch_to_read(accepted, merged, lambda _: self.batch_deviation, is_split)
             accepted = waiting_for(deviation, accepted)
         added = branch(accepted, lambda: batch._added(addition), lambda _: self)
         return added._replace(batch_deviation=deviation)
@@ -140,7 +144,7 @@ class Batch(NamedTuple):
         earlier = Samples.around(
             [means[path] for path in addition.leaves],
             divide(old_weight, weight),
-            self.batch_deviation[self.indices_of(list(addition.leaves))],
+            self.batch_deviation[addition.indices],
         )
         latest = Samples.around(
             [sharded_like(widen(leaf), means[path]) for path, leaf in addition.leaves.items()],
@@ -149,13 +153,8 @@ class Batch(NamedTuple):
         )
         return earlier.merge(latest, squares)
 
-    def _deviation_with(self, addition: Addition, squares: Squares) -> Array:
-        indices = self.indices_of(list(addition.leaves))
-        return self.batch_deviation.at[indices].set(self._merged(addition, squares).scatter)
-
     def _added(self, addition: Addition) -> "Batch":
         """The batch with the call in everything but its deviation."""
-        indices = self.indices_of(list(addition.leaves))
         weight = self.batch_weight + addition.weight
         new_part = divide(addition.weight, weight)
         means = dict(zip(addition.leaves, self._merged(addition, None).leaves, strict=True))
@@ -165,7 +164,7 @@ class Batch(NamedTuple):
             batch_weight=weight,
             batch_loss=optax.incremental_update(addition.loss, self.batch_loss, new_part),
             batch_value=optax.incremental_update(addition.value, self.batch_value, new_part),
-            batch_samples=self.batch_samples.at[indices].add(addition.spread.samples),
+            batch_samples=self.batch_samples.at[addition.indices].add(addition.spread.samples),
         )
         return conform(batch, self, "The accumulated batch")
 
@@ -178,11 +177,6 @@ class Batch(NamedTuple):
         small = self._replace(batch_mean=None)
         small = optax.tree.where(condition, optax.tree.zeros_like(small), small)
         return small._replace(batch_mean=self.batch_mean, batch_loss=self.batch_loss)
-
-    def indices_of(self, paths: list[Path]) -> np.ndarray:
-        """Where some leaves lie in the vectors."""
-        indices = {path: index for index, path in enumerate(gradients(self.batch_mean))}
-        return np.array([indices[path] for path in paths], np.int32)
 
 
 BATCH = declare(Batch, "the batch that is being gathered", param_shaped=("batch_mean",))

@@ -91,23 +91,6 @@ class LayerNorms(struct.PyTreeNode):
             last_spike=record,
         )
 
-    def after_batch(self, grad_norms: Array) -> "LayerNorms":
-        """Counts a batch, and stores its norms."""
-        return self.replace(
-            layer_batches=optax.safe_increment(self.layer_batches), layer_grad_norms=grad_norms
-        )
-
-    def with_weight_norms(
-        self, taken: Array, param_norms: Array, update_norms: Array
-    ) -> "LayerNorms":
-        """Stores those norms, if they were taken and are finite."""
-        new = self.replace(
-            layer_norms_batch=self.layer_batches,
-            layer_param_norms=param_norms,
-            layer_update_norms=update_norms,
-        )
-        return optax.tree.where(taken & all_finite((param_norms, update_norms)), new, self)
-
     def with_spike(self, is_spike: Array, spikes: Any, batch: Call) -> "LayerNorms":
         """Records the batch if the spike detector, whose state is `spikes`, has dropped it."""
         loss = batch.loss(batch.loss_key)

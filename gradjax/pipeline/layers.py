@@ -14,7 +14,7 @@ from jax import Array
 from gradjax.core import checks
 from gradjax.core.norms.measurement import Measurement, unread
 from gradjax.core.norms.rows import FIRST_AXIS, Rows, Stacking, rows_of
-from gradjax.core.numerics import LARGEST_COUNT, as_count, root, widen
+from gradjax.core.numerics import LARGEST_COUNT, all_finite, as_count, root, widen
 from gradjax.core.prefix import per_leaf
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.trees import Path, Tree, differentiated, gradients, map_gradients, name_of
@@ -95,9 +95,15 @@ class TrackLayers:
         In the branch that writes the parameters, a norm would make XLA copy all of them. So these
         have branches of their own, of which the second runs the optimizer once more.
         """
-        grouping = self._grouping(state, batch)
+        group_norms = self._group_norms(state, batch)
         is_due = self._is_due(state)
         rounded = leaves_in_16_bits(differentiated(batch.params))
+
+        def norms_of(tree: Tree, stored: bool = True) -> Array:
+            # The parameters and the updates are split as the gradients are.
+            leaves = gradients(differentiated(tree))
+            own = {path: leaves[path] for path in batch.measured.rows}
+            return group_norms(unread(own, batch.measured.axes, batch.measured.rows).read(stored))
 
         def change(path: Path, update: Array) -> Array:
             if path not in rounded:
@@ -107,11 +113,11 @@ class TrackLayers:
 
         def of_updates() -> Array:
             changes = map_gradients(change, differentiated(optimize()[0]))
-            return grouping.of_tree(changes, stored=False)
+            return norms_of(changes, stored=False)
 
-        param_norms = jnp.full(grouping.count, UNKNOWN, jnp.float32)
+        param_norms = jnp.full(len(state.layers.layers.names), UNKNOWN, jnp.float32)
         if batch.params is not None:
-            of_params = functools.partial(grouping.of_tree, batch.params)
+            of_params = functools.partial(norms_of, batch.params)
             param_norms = branch_to_read(is_due & is_full, of_params, zeros, batch.is_split)
         return param_norms, branch_to_read(is_due & is_applied, of_updates, zeros, batch.is_split)
 
@@ -120,8 +126,16 @@ class TrackLayers:
     ) -> Stages:
         """Stores the norms of a full batch, and what `explain` needs to know of a spike."""
         old = state.layers.layers
-        new = old.after_batch(self._grouping(state, batch).of(batch.measured))
-        new = new.with_weight_norms(self._is_due(state), *norms)
+        new = old.replace(
+            layer_batches=optax.safe_increment(old.layer_batches),
+            layer_grad_norms=self._group_norms(state, batch)(batch.measured),
+        )
+        with_norms = new.replace(
+            layer_norms_batch=new.layer_batches,
+            layer_param_norms=norms[0],
+            layer_update_norms=norms[1],
+        )
+        new = optax.tree.where(self._is_due(state) & all_finite(norms), with_norms, new)
         if state.spikes:
             new = new.with_spike(is_spike, state.spikes, batch)
         new = new.with_usual_norms(~is_spike)
@@ -132,7 +146,8 @@ class TrackLayers:
         batches = state.layers.layers.layer_batches
         return (batches % self.norms_every == 0) | (batches == LARGEST_COUNT)
 
-    def _grouping(self, state: Stages, batch: Call) -> "_Grouping":
+    def _group_norms(self, state: Stages, batch: Call) -> Callable[[Measurement], Array]:
+        """A function that adds up the rows of a measurement into the norm of each group."""
         layers = state.layers.layers
         indices = {name: index for index, name in enumerate(layers.names)}
         row_names = self._row_names(batch.grads, batch.measured.rows)
@@ -144,7 +159,7 @@ class TrackLayers:
                 "continue under new groups, use gradjax.adopt(fresh_state, saved_state)."
             )
         groups = np.array([indices[name] for name in row_names], np.int32)
-        return _Grouping(batch.measured.rows, batch.measured.axes, groups, len(indices))
+        return lambda own: root(jax.ops.segment_sum(own.row_squares(), groups, len(indices)))
 
     def _row_names(self, tree: Tree, rows: Mapping[Path, Rows]) -> list[str]:
         """The group of each row."""
@@ -154,23 +169,3 @@ class TrackLayers:
             group = name_of(path[:-1] or path) if labels[path] is None else str(labels[path])
             names += ["/".join([group, *map(str, layer)]) for layer in np.ndindex(own.shape)]
         return names
-
-
-@dataclasses.dataclass(frozen=True)
-class _Grouping:
-    """Adds up rows into groups. `groups` holds the index of each row's group."""
-
-    rows: Mapping[Path, Rows]
-    axes: Mapping[Path, Any]
-    groups: np.ndarray
-    count: int
-
-    def of(self, measured: Measurement) -> Array:
-        """The norm of each group."""
-        return root(jax.ops.segment_sum(measured.row_squares(), self.groups, self.count))
-
-    def of_tree(self, tree: Tree, stored: bool = True) -> Array:
-        """The same for the parameters or the updates, which are split as the gradients are."""
-        leaves = gradients(differentiated(tree))
-        own = {path: leaves[path] for path in self.rows}
-        return self.of(unread(own, self.axes, self.rows).read(stored))

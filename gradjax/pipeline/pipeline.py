@@ -230,7 +230,7 @@ class Pipeline:
                 updates, new_state = unless_it_tracks_iterates(of_grads, grads, params)
             else:
                 updates, new_state = of_grads(grads, params)
-            if can_skip and not stage and _has_16_bit_leaves(given):
+            if can_skip and not stage and any(x.itemsize < 4 for x in gradients(given).values()):
                 shapes = jax.eval_shape(lambda: of_grads(given, params)[0])
                 updates = in_dtypes_of(dict(named_leaves(shapes, is_leaf=None)), updates)
             return batch.adjusted(updates), new_state
@@ -408,7 +408,3 @@ def pipelines_in(nodes: list[Node]) -> Iterator[Stages]:
         yield stages
         # An old checkpoint may have further wrappers inside its optimizer.
         yield from pipelines_in(read(stages.optimizer, view=node.view))
-
-
-def _has_16_bit_leaves(tree: Tree) -> bool:
-    return any(leaf.dtype.itemsize < 4 for leaf in gradients(tree).values())
