@@ -32,7 +32,7 @@ from gradjax.core.trees import (
     with_leaves,
 )
 from gradjax.transforms import context
-from gradjax.transforms.clip_factor import ClipFactor, clip_factor
+from gradjax.transforms.clipping import ClipFactor, clip_factor
 
 UnitAxes = Callable[[KeyPath, Array], int | Sequence[int] | None]
 # A gradient and its weights.
@@ -104,9 +104,7 @@ def adaptive_grad_clip(
                 within[path] = _dimensions_within_unit(path, leaves[path], units)
         return within
 
-    def update(
-        updates: Tree, state: Tree, params: Tree = None, **extra_args: Any
-    ) -> tuple[Tree, Tree]:
+    def update(updates: Tree, state: Tree, params: Tree = None, **_: Any) -> tuple[Tree, Tree]:
         within = dimensions_within_units(updates)
         grads = gradients(updates)
         weights = _weights_for({path: grads[path] for path in within}, params)

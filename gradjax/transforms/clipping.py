@@ -1,15 +1,17 @@
-"""Clipping by a global norm or by value."""
+"""Clipping by a global norm or by value, and the factor that every clip applies."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jax import Array, lax
 
 from gradjax.core import checks
 from gradjax.core.norms.tree_norms import check_norm_options, leaf_weights, weighted_norm
-from gradjax.core.numerics import float32
+from gradjax.core.numerics import float32, multiply
 from gradjax.core.prefix import Prefix, is_function, per_leaf
 from gradjax.core.registry import declare
 from gradjax.core.sharding import collectives, types
@@ -18,9 +20,9 @@ from gradjax.core.sharding.types import AxisName
 from gradjax.core.states import Node, receivers
 from gradjax.core.trees import Path, Scalar, Tree, gradients, map_gradients, name_of
 from gradjax.transforms import context
-from gradjax.transforms.clip_factor import clip_factor
 
 _KINDS = ("dense", "sharded", "expert", "base_expert")
+_HUGE = 2.0**64
 
 
 class ClipState(NamedTuple):
@@ -179,9 +181,7 @@ def clip_by_value(max_value: Scalar) -> optax.GradientTransformationExtraArgs:
         bound = jnp.where(max_value == jnp.inf, widest, bound)
         return jnp.clip(leaf, -bound, bound)
 
-    def update(
-        updates: Tree, state: Tree, params: Tree = None, **extra_args: Any
-    ) -> tuple[Tree, Tree]:
+    def update(updates: Tree, state: Tree, params: Tree = None, **_: Any) -> tuple[Tree, Tree]:
         return map_gradients(clip, updates), state
 
     return optax.GradientTransformationExtraArgs(optax.identity().init, update)
@@ -204,9 +204,7 @@ def _clip_by(
     def init(params: Tree) -> ClipState:
         return state_type(jnp.zeros((), jnp.float32), jnp.ones((), jnp.float32))
 
-    def update(
-        updates: Tree, state: Tree, params: Tree = None, **extra_args: Any
-    ) -> tuple[Tree, Tree]:
+    def update(updates: Tree, state: Tree, params: Tree = None, **_: Any) -> tuple[Tree, Tree]:
         norm = norm_fn(updates)
         if aggregate_norm_fn is not None:
             norm = jnp.asarray(aggregate_norm_fn(norm), norm.dtype)
@@ -219,3 +217,71 @@ def _clip_by(
 def _check_kinds(labels: Mapping[Path, Any]) -> None:
     for path, kind in labels.items():
         checks.one_of(f"kinds for '{name_of(path)}'", kind, _KINDS)
+
+
+class ClipFactor(NamedTuple):
+    """A factor in two parts, because one below the smallest float32 would flush to zero.
+
+    Attributes:
+        coarse: A power of two, which is 1 unless the norm is huge.
+        fine: The rest.
+    """
+
+    coarse: Array
+    fine: Array
+
+    @property
+    def value(self) -> Array:
+        """The whole factor, for reports."""
+        return (self.coarse * self.fine).astype(jnp.float32)
+
+    def apply(self, tree: Tree) -> Tree:
+        """Scales every gradient of `tree`."""
+        # Select the original leaf when the factor is 1, so that XLA skips the write.
+        idle = (self.coarse == 1) & (self.fine == 1)
+        return map_gradients(lambda _, leaf: _scaled(leaf, self, idle), tree)
+
+
+def clip_factor(limit: Scalar, norm: Array, eps: Scalar = 0.0) -> ClipFactor:
+    """`min(1, limit / (norm + eps))`, and NaN for a norm that is not finite.
+
+    A schedule can take `limit` or `eps` below 0. They then count as 0, so that no gradient is
+    reversed.
+    """
+    limit = jnp.maximum(jnp.asarray(limit, norm.dtype), 0)
+    norm = norm + jnp.maximum(jnp.asarray(eps, norm.dtype), 0)
+    within = (norm <= limit) | (limit == jnp.inf)
+    huge = jnp.where(~within & (norm > _HUGE), _HUGE, jnp.ones_like(norm))
+    # Selecting both sides of the quotient keeps its derivative finite at 0 and with no limit.
+    numerator = jnp.where(within, 1.0, jnp.where(jnp.isfinite(norm), limit, jnp.nan))
+    denominator = jnp.where(within, 1.0, norm / huge)
+    # XLA stores a quotient, but would repeat a final select for every value of a leaf.
+    return ClipFactor(coarse=1 / huge, fine=numerator / denominator)
+
+
+@jax.jit
+def _scaled(leaf: Array, factor: ClipFactor, idle: Array) -> Array:
+    """The jit lets leaves of one shape share one trace."""
+    if leaf.dtype != jnp.bfloat16:
+        return _product(leaf, factor, idle)
+    return lax.platform_dependent(leaf, factor, idle, cpu=_bfloat16_product, default=_product)
+
+
+def _product(leaf: Array, factor: ClipFactor, idle: Array) -> Array:
+    return jnp.where(idle, leaf, multiply(leaf, factor.coarse, factor.fine))
+
+
+@jax.custom_jvp
+def _bfloat16_product(leaf: Array, factor: ClipFactor, idle: Array) -> Array:
+    """The same bits as `_product`, for a CPU. XLA casts bfloat16 more slowly than these shifts."""
+    bits = lax.bitcast_convert_type(leaf, jnp.uint16)
+    wide = lax.bitcast_convert_type(bits.astype(jnp.uint32) << 16, jnp.float32)
+    product = multiply(wide, factor.coarse, factor.fine)
+    exact = lax.bitcast_convert_type(product, jnp.uint32)
+    # A tie goes to the even neighbour. Rounding could turn a NaN into a number.
+    half = jnp.where(jnp.isnan(product), 0, 0x7FFF + ((exact >> 16) & 1))
+    rounded = ((exact + half) >> 16).astype(jnp.uint16)
+    return lax.bitcast_convert_type(jnp.where(idle, bits, rounded), jnp.bfloat16)
+
+
+_bfloat16_product.defjvp(functools.partial(jax.jvp, _product))

@@ -90,9 +90,7 @@ def scale_by_ema_norm(
             ema_grad_norm=jnp.zeros((), jnp.float32),
         )
 
-    def update(
-        updates: Tree, state: Tree, params: Tree = None, **extra_args: Any
-    ) -> tuple[Tree, Tree]:
+    def update(updates: Tree, state: Tree, params: Tree = None, **_: Any) -> tuple[Tree, Tree]:
         checks.same_as_saved("per_leaf", per_leaf, state.square_avg.ndim > 0)
         leaves = gradients(updates)
         measured = context.measure(updates, layout, whole_leaves(leaves) if per_leaf else None)

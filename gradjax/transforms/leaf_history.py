@@ -26,7 +26,7 @@ from gradjax.core.trees import (
     saved_paths,
 )
 from gradjax.transforms import context
-from gradjax.transforms.clip_factor import clip_factor
+from gradjax.transforms.clipping import clip_factor
 
 # A norm enters its leaf's history as at most this many times that history.
 _LARGEST_RISE = 3.0
@@ -129,9 +129,7 @@ def clip_by_leaf_history(
         whole = {path: own.size for path, own in rows_of(tree, stacking).items()}
         return rows_of(tree, stacking, context.layout_for(layout), whole)
 
-    def update(
-        updates: Tree, state: Tree, params: Tree = None, **extra_args: Any
-    ) -> tuple[Tree, Tree]:
+    def update(updates: Tree, state: Tree, params: Tree = None, **_: Any) -> tuple[Tree, Tree]:
         rows = rows_in(updates)
         own = _places_in_state(
             rows, rows if params is None else rows_in(differentiated(params)), state
@@ -160,11 +158,7 @@ def clip_by_leaf_history(
         )
         ends = [own.stop for own in places(rows).values()][:-1]
         factors = dict(zip(rows, jnp.split(jnp.stack(factor), ends, axis=1), strict=False))
-
-        def clip(path: Path, leaf: Array) -> Array:
-            return _scaled(leaf, factors[path], rows[path])
-
-        return map_gradients(clip, updates), state
+        return map_gradients(lambda path, x: _scaled(x, factors[path], rows[path]), updates), state
 
     return optax.GradientTransformationExtraArgs(init, update)
 

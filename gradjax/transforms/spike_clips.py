@@ -1,5 +1,6 @@
 """Clipping to a threshold that follows the recent norms."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -22,7 +23,7 @@ from gradjax.core.registry import declare
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.trees import Scalar, Tree
 from gradjax.transforms import context
-from gradjax.transforms.clip_factor import clip_factor
+from gradjax.transforms.clipping import clip_factor
 from gradjax.transforms.window import Window
 
 # ZClip's averages take a spike as its clipped norm, so they cannot follow a large, lasting rise.
@@ -56,16 +57,6 @@ class SpikeClipState(NamedTuple):
     spike_clip_grad_norm: Array
     spike_clip_factor: Array
     clip_threshold: Array
-
-    @classmethod
-    def start(cls, history: Moments | Window) -> "SpikeClipState":
-        """The state before any step."""
-        return cls(
-            norm_history=history,
-            spike_clip_grad_norm=jnp.zeros((), jnp.float32),
-            spike_clip_factor=jnp.ones((), jnp.float32),
-            clip_threshold=jnp.full((), NO_THRESHOLD, jnp.float32),
-        )
 
 
 declare(
@@ -118,17 +109,9 @@ def clip_by_zscore(
     checks.count("warmup_steps", warmup_steps)
     if max_norm is not None:
         checks.limit("max_norm", max_norm)
-    checks.non_negative("eps", eps)
-    layout = Layout.of(sharded_over)
 
-    def init(params: Tree) -> SpikeClipState:
-        return SpikeClipState.start(Moments.empty())
-
-    def update(
-        updates: Tree, state: Tree, params: Tree = None, **extra_args: Any
-    ) -> tuple[Tree, Tree]:
-        norm = float32(context.measure(updates, layout).norm())
-        mean, variance, count = state.norm_history
+    def rule(history: Moments, norm: Array) -> tuple[Moments, Array, Array]:
+        mean, variance, count = history
         warmup = as_count(warmup_steps)
         is_warm = count >= warmup
 
@@ -155,13 +138,13 @@ def clip_by_zscore(
         is_lasting = moments.norm_count - warmup >= _LASTING_RISE
         moments = optax.tree.where(is_lasting, Moments.empty(), moments)
         is_used = (norm > 0) & all_finite((norm, moments))
-        moments = optax.tree.where(is_used, moments, state.norm_history)
+        moments = optax.tree.where(is_used, moments, history)
 
         cap = float32(jnp.inf if max_norm is None else max_norm)
         limit = jnp.minimum(jnp.where(is_spike, clipped, jnp.inf), cap)
-        return _clip(updates, norm, limit, eps, moments, jnp.minimum(bar, cap))
+        return moments, limit, jnp.minimum(bar, cap)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return _clip_by_history(Moments.empty, rule, eps, sharded_over)
 
 
 def clip_by_quantile(
@@ -188,35 +171,40 @@ def clip_by_quantile(
     """
     checks.fraction("quantile", quantile)
     checks.window(window, minimum=1)
+
+    def empty() -> Window:
+        checks.unscheduled("window", window, eps)
+        return Window.empty(window)
+
+    def rule(history: Window, norm: Array) -> tuple[Window, Array, Array]:
+        checks.same_as_saved("window", window, history.size)
+        limit = history.quantile(jnp.clip(float32(quantile), 0, 1))
+        limit = jnp.where(history.window_length > 0, limit, jnp.inf)
+        return history.push(norm, jnp.isfinite(norm) & (norm > 0)), limit, limit
+
+    return _clip_by_history(empty, rule, eps, sharded_over)
+
+
+def _clip_by_history(
+    empty: Callable[[], Any], rule: Callable[[Any, Array], Any], eps: Scalar, sharded_over: Tree
+) -> optax.GradientTransformationExtraArgs:
+    """`rule(history, norm)` gives the next history, the norm to clip to, and the threshold."""
     checks.non_negative("eps", eps)
     layout = Layout.of(sharded_over)
 
     def init(params: Tree) -> SpikeClipState:
-        checks.unscheduled("window", window, eps)
-        return SpikeClipState.start(Window.empty(window))
+        return SpikeClipState(
+            norm_history=empty(),
+            spike_clip_grad_norm=jnp.zeros((), jnp.float32),
+            spike_clip_factor=jnp.ones((), jnp.float32),
+            clip_threshold=jnp.full((), NO_THRESHOLD, jnp.float32),
+        )
 
-    def update(
-        updates: Tree, state: Tree, params: Tree = None, **extra_args: Any
-    ) -> tuple[Tree, Tree]:
+    def update(updates: Tree, state: Tree, params: Tree = None, **_: Any) -> tuple[Tree, Tree]:
         norm = float32(context.measure(updates, layout).norm())
-        history = state.norm_history
-        checks.same_as_saved("window", window, history.size)
-        limit = history.quantile(jnp.clip(float32(quantile), 0, 1))
-        limit = jnp.where(history.window_length > 0, limit, jnp.inf)
-        history = history.push(norm, jnp.isfinite(norm) & (norm > 0))
-        return _clip(updates, norm, limit, eps, history, limit)
+        history, limit, threshold = rule(state.norm_history, norm)
+        factor = clip_factor(limit, norm, eps)
+        state = SpikeClipState(history, norm, factor.value, jnp.minimum(threshold, NO_THRESHOLD))
+        return factor.apply(updates), state
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-def _clip(
-    updates: Tree,
-    norm: Array,
-    limit: Array,
-    eps: Scalar,
-    history: Moments | Window,
-    threshold: Array,
-) -> tuple[Tree, SpikeClipState]:
-    factor = clip_factor(limit, norm, eps)
-    state = SpikeClipState(history, norm, factor.value, jnp.minimum(threshold, NO_THRESHOLD))
-    return factor.apply(updates), state
