@@ -4,45 +4,34 @@ This is all the code that exists only to open old data. The fields of the states
 so checkpoints of Orbax and Flax need none, and `adopt` opens those of other arrangements.
 """
 
+import importlib
 import sys
 import types
 from typing import Any
 
-from gradjax.core import gradient_stats
-from gradjax.core.sharding import layout
-from gradjax.pipeline import (
-    accumulate,
-    adaptive_batch,
-    batch,
-    guard,
-    layer_norms,
-    master_weights,
-    pipeline,
-    spikes,
-    stochastic_rounding,
-)
-from gradjax.transforms import leaf_history, noise, window
-from gradjax.transforms.noise import estimate, tracker, transforms
+from gradjax.pipeline.layer_norms import LayerNorms
+from gradjax.transforms import noise
+from gradjax.transforms.noise.transforms import AdaScaleState
 
 # For each module that is gone, the modules that hold its classes now.
 _MOVED = {
-    "core.layout": [layout],
-    "core.stats": [gradient_stats],
-    "transforms.averages": [window],
-    "transforms.batching.accumulate": [accumulate],
-    "transforms.batching.adaptive_batch": [adaptive_batch],
-    "transforms.batching.batch": [batch, accumulate],
-    "transforms.guard": [guard, pipeline],
-    "transforms.guard_state": [guard, pipeline],
-    "transforms.layers.leaf_history": [leaf_history],
-    "transforms.layers.spike_record": [layer_norms],
-    "transforms.layers.state": [layer_norms],
-    "transforms.noise_estimate": [estimate],
-    "transforms.noise_tracker": [tracker],
-    "transforms.rounding.master_weights": [master_weights],
-    "transforms.rounding.stochastic": [stochastic_rounding],
-    "transforms.spike_skipping": [spikes],
-    "transforms.spike_state": [spikes],
+    "core.layout": ["core.sharding.layout"],
+    "core.stats": ["core.gradient_stats"],
+    "transforms.averages": ["transforms.window"],
+    "transforms.batching.accumulate": ["pipeline.accumulate"],
+    "transforms.batching.adaptive_batch": ["pipeline.adaptive_batch"],
+    "transforms.batching.batch": ["pipeline.batch", "pipeline.accumulate"],
+    "transforms.guard": ["pipeline.guard", "pipeline.pipeline"],
+    "transforms.guard_state": ["pipeline.guard", "pipeline.pipeline"],
+    "transforms.layers.leaf_history": ["transforms.leaf_history"],
+    "transforms.layers.spike_record": ["pipeline.layer_norms"],
+    "transforms.layers.state": ["pipeline.layer_norms"],
+    "transforms.noise_estimate": ["transforms.noise.estimate"],
+    "transforms.noise_tracker": ["transforms.noise.transforms"],
+    "transforms.rounding.master_weights": ["pipeline.master_weights"],
+    "transforms.rounding.stochastic": ["pipeline.stochastic_rounding"],
+    "transforms.spike_skipping": ["pipeline.spikes"],
+    "transforms.spike_state": ["pipeline.spikes"],
 }
 
 
@@ -51,11 +40,12 @@ def _without_loss_key(state: Any, loss_key: str | None) -> Any:
     return state
 
 
-_RENAMED = {"Layers": layer_norms.LayerNorms, "with_loss_key": _without_loss_key}
+_RENAMED = {"Layers": LayerNorms, "with_loss_key": _without_loss_key}
 
 for _path, _modules in _MOVED.items():
     _old = sys.modules[f"gradjax.{_path}"] = types.ModuleType(f"gradjax.{_path}")
     vars(_old).update(_RENAMED)
     for _module in _modules:
-        vars(_old).update({name: x for name, x in vars(_module).items() if isinstance(x, type)})
-vars(noise)["AdaScaleState"] = transforms.AdaScaleState
+        _members = vars(importlib.import_module(f"gradjax.{_module}"))
+        vars(_old).update({name: x for name, x in _members.items() if isinstance(x, type)})
+vars(noise)["AdaScaleState"] = AdaScaleState

@@ -22,8 +22,7 @@ from gradjax.pipeline.batch import Batch
 from gradjax.pipeline.call import Call
 from gradjax.pipeline.pipeline import Pipeline, Stages
 from gradjax.transforms.noise.estimate import SteeringNoiseState
-from gradjax.transforms.noise.tracker import Tracker
-from gradjax.transforms.noise.transforms import AdaScaleState
+from gradjax.transforms.noise.transforms import AdaScaleState, Tracker
 
 # An update closes this share of the gap between the logarithms of the batch and of its target.
 _APPROACH = 0.1

@@ -67,7 +67,7 @@ class NoiseScaleState(NamedTuple):
         noise_variance: The same for the variance.
         noise_weight: The total weight of those averages, which is 0 before the first estimate.
         noise_biased: Whether they come from consecutive steps.
-        noise_min_variance: The setting. In a long run, its last bits serve `_SpareBits`.
+        noise_min_variance: The setting. In a long run, its last bits serve `with_progress`.
         noise_previous: In consecutive mode, the last finite gradients.
         noise_previous_size: Their batch size, or 0 if there are none to pair with.
     """
@@ -103,41 +103,32 @@ class NoiseScaleState(NamedTuple):
         """The state with `gain` added to its progress, and with the program's `min_variance`.
 
         Late in a long run, float32 would round much of each gain away. So the remainder of that
-        rounding is kept, and added with the next gain.
+        rounding is kept, and added with the next gain. The saved format has no field for it, so it
+        takes the last ten bits of `noise_min_variance`, a floor for which four digits are plenty.
+        They hold the remainder as a share of the gap between two floats at the progress.
         """
-        added = gain + _SpareBits(self.noise_progress).remainder_in(self.noise_min_variance)
+        added = gain + _remainder_in(self.noise_min_variance, self.noise_progress)
         progress = self.noise_progress + added
         remainder = added - (progress - self.noise_progress)
-        min_variance = _SpareBits(progress).with_remainder(float32(min_variance), remainder)
+        min_variance = _with_remainder(float32(min_variance), remainder, progress)
         return self._replace(noise_progress=progress, noise_min_variance=min_variance)
 
 
-class _SpareBits(NamedTuple):
-    """The place of the progress's remainder, for which the saved format has no field.
+def _remainder_in(min_variance: Array, progress: Array) -> Array:
+    """The remainder that `_with_remainder` has stored."""
+    code = float32(lax.bitcast_convert_type(min_variance, jnp.uint32) % _REMAINDER_CODES)
+    remainder = (code / _REMAINDER_CODES - 0.5) * jnp.spacing(jnp.maximum(progress, 1.0))
+    return jnp.where(progress >= _LONG_RUN, remainder, 0.0)
 
-    In a long run it takes the last ten bits of `noise_min_variance`, a floor for which four digits
-    are plenty. They hold the remainder as a share of the gap between two floats at `progress`.
-    """
 
-    progress: Array
-
-    def remainder_in(self, min_variance: Array) -> Array:
-        """The remainder that `with_remainder` has stored."""
-        code = float32(lax.bitcast_convert_type(min_variance, jnp.uint32) % _REMAINDER_CODES)
-        remainder = (code / _REMAINDER_CODES - 0.5) * self._gap
-        return jnp.where(self.progress >= _LONG_RUN, remainder, 0.0)
-
-    def with_remainder(self, min_variance: Array, remainder: Array) -> Array:
-        """`min_variance`, with the remainder in its last bits if the run is long."""
-        code = jnp.round((remainder / self._gap + 0.5) * _REMAINDER_CODES)
-        code = jnp.clip(code, 0, _REMAINDER_CODES - 1).astype(jnp.uint32)
-        bits = lax.bitcast_convert_type(min_variance, jnp.uint32)
-        coded = lax.bitcast_convert_type(bits - bits % _REMAINDER_CODES + code, jnp.float32)
-        return jnp.where(self.progress >= _LONG_RUN, coded, min_variance)
-
-    @property
-    def _gap(self) -> Array:
-        return jnp.spacing(jnp.maximum(self.progress, 1.0))
+def _with_remainder(min_variance: Array, remainder: Array, progress: Array) -> Array:
+    """`min_variance`, with the remainder in its last bits if the run is long."""
+    share = remainder / jnp.spacing(jnp.maximum(progress, 1.0))
+    code = jnp.clip(jnp.round((share + 0.5) * _REMAINDER_CODES), 0, _REMAINDER_CODES - 1)
+    bits = lax.bitcast_convert_type(min_variance, jnp.uint32)
+    bits = bits - bits % _REMAINDER_CODES + code.astype(jnp.uint32)
+    coded = lax.bitcast_convert_type(bits, jnp.float32)
+    return jnp.where(progress >= _LONG_RUN, coded, min_variance)
 
 
 class SteeringNoiseState(NoiseScaleState):

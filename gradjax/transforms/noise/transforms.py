@@ -1,22 +1,43 @@
-"""The transforms that track the gradient noise scale and act on it."""
+"""The transforms that track the gradient noise scale and act on it, by AdaptDL's estimator."""
 
+import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
 from gradjax.core import checks
-from gradjax.core.numerics import float32, multiply
+from gradjax.core.gradient_stats import GradientStats, Spread, preconditioning, stats_in
+from gradjax.core.norms.samples import Samples, leaf_squares, wide_zeros
+from gradjax.core.numerics import all_finite, divide, float32, forgotten, multiply, widen
 from gradjax.core.optax_states import normalized_leaves, with_extra_args
+from gradjax.core.prefix import Prefix, group_name, is_function, per_leaf
 from gradjax.core.registry import declare
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.states import read, walk
-from gradjax.core.trees import Path, Scalar, Tree, map_gradients
+from gradjax.core.trees import Path, Scalar, Tree, differentiated, gradients, map_gradients
+from gradjax.transforms import context
 from gradjax.transforms.arrangement import check_optimizer
 from gradjax.transforms.noise.estimate import NoiseScaleState
-from gradjax.transforms.noise.tracker import Tracker
+
+_NO_SAMPLES = """The noise scale needs two or more samples of the gradient, and {reason}. Either
+- take them within a step: pass stats= from gradjax.value_and_grad(loss_fn, microbatches=2) \
+(replicas= and axis_name= give samples too, except of leaves that are split over devices),
+- take them from several calls: gradjax.accumulate(tx, every=2), or
+- pair each step with the one before: give track_noise_scale or adascale the options \
+consecutive=True and batch_size=."""
+
+# Adam's divisor is out of date for a weight that has long had no gradient, and can make its next
+# one look 1e12 times too noisy. So a preconditioned batch counts for at most this many usual ones.
+_PRECONDITIONED_OUTLIER = 100.0
+# The first batches have no usual ones to be limited by. They were outliers if one of the next few
+# has samples whose squared norms are this many times smaller.
+_EARLY_BATCHES = 3
+_EARLY_OUTLIER = 100.0
 
 
 class AdaScaleState(NamedTuple):
@@ -152,14 +173,204 @@ def adascale(
             return gains[label] ** float32(default if power is None else power)
 
         def scaled(path: Path, update: Array) -> Array:
-            return (
-                multiply(update, factor(labels[path], path in normalized))
-                if path in labels
-                else update
-            )
+            if path not in labels:
+                return update
+            return multiply(update, factor(labels[path], path in normalized))
 
         updates, inner_state = inner.update(updates, state.inner_state, params, **extra_args)
         updates = map_gradients(scaled, updates)
         return updates, AdaScaleState(noise, noise.estimate().gain(scale), inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tracker:
+    """The settings of `track_noise_scale`, and its update.
+
+    Attributes:
+        decays_by_update: Whether the averages keep `decay` at each batch, whatever its size.
+        outlier_limit: The most that one batch counts for, in usual batches.
+    """
+
+    decay: Scalar
+    layout: Layout
+    groups: Tree = None
+    base_batch_size: Scalar | None = None
+    consecutive: bool = False
+    batch_size: Scalar | None = None
+    min_variance: Scalar = 1e-6
+    decays_by_update: bool = False
+    outlier_limit: float | None = None
+
+    def __post_init__(self) -> None:
+        checks.decay(self.decay)
+        checks.flag("consecutive", self.consecutive)
+        checks.positive("min_variance", self.min_variance)
+        for name in ("base_batch_size", "batch_size"):
+            if getattr(self, name) is not None:
+                checks.positive(name, getattr(self, name))
+
+    def init(self, params: Tree) -> NoiseScaleState:
+        """The state before any estimate."""
+        params = differentiated(params)
+        labels = self.groups(params) if is_function(self.groups) else self.groups
+        names = sorted({group_name(label) for _, label in Prefix.of("groups", labels).entries})
+        base_batch_size = 0 if self.base_batch_size is None else self.base_batch_size
+        return NoiseScaleState(
+            noise_sqr_norm={name: jnp.zeros((), jnp.float32) for name in names},
+            noise_variance={name: jnp.zeros((), jnp.float32) for name in names},
+            noise_weight=jnp.zeros((), jnp.float32),
+            noise_biased=jnp.zeros((), bool),
+            noise_progress=jnp.zeros((), jnp.float32),
+            noise_base_batch_size=jnp.array(base_batch_size, jnp.float32),
+            noise_min_variance=jnp.array(self.min_variance, jnp.float32),
+            noise_previous_size=jnp.zeros((), jnp.float32),
+            noise_previous=wide_zeros(params) if self.consecutive else None,
+        )
+
+    def labels(self, updates: Tree) -> dict[Path, str]:
+        """Each gradient's group."""
+        labels = per_leaf("groups", self.groups, updates)
+        return {path: group_name(labels[path]) for path in gradients(updates)}
+
+    def advance(
+        self, updates: Tree, state: NoiseScaleState, extra_args: dict[str, Any]
+    ) -> tuple[NoiseScaleState, Array]:
+        """The state after this batch, and the batch's size in units of the base batch size."""
+        checks.same_as_saved("consecutive", self.consecutive, state.noise_previous is not None)
+        labels = self.labels(updates)
+        if not labels:
+            return state, jnp.ones((), jnp.float32)
+        stats = stats_in(extra_args)
+        spread = None if stats is None else stats.spread.of_leaves(list(labels))
+        paired = spread is None or min(spread.most_samples) < 2
+        if paired and not self.consecutive:
+            reason = "there is no stats=" if stats is None else "stats= holds one"
+            raise ValueError(_NO_SAMPLES.format(reason=reason))
+        size = self._batch_size(stats, paired)
+        total = size
+        if spread is None or paired:
+            spread = self._pair(updates, size, state, extra_args)
+            total = size + state.noise_previous_size
+
+        samples = jnp.min(spread.samples)
+        base = divide(total, samples) if self.base_batch_size is None else self.base_batch_size
+        base = float32(base)
+        scale = jnp.where(size > 0, divide(size, base), 1.0)
+        rate = forgotten(self.decay, 1.0 if self.decays_by_update else divide(total, base))
+
+        # The copy of the gradients stays out of the selections below.
+        before = state._replace(noise_previous=None)
+        averaged = self._averaged(before, spread, labels, total, rate, paired)
+        after = optax.tree.where(samples >= 2, averaged, before)._replace(
+            noise_base_batch_size=base,
+            noise_min_variance=float32(self.min_variance),
+            noise_previous_size=size if paired else jnp.zeros_like(size),
+        )
+        gain = after.estimate().gain(scale)
+        after = after._replace(noise_min_variance=before.noise_min_variance)
+        after = after.with_progress(gain, self.min_variance)
+
+        # A lone sample counts only as the first of a pair.
+        is_used = (size > 0) & ((samples >= 2) | paired) & all_finite((spread, after))
+        previous = state.noise_previous
+        if paired:
+            previous = _remember(updates, previous, is_used)
+        return optax.tree.where(is_used, after, before)._replace(noise_previous=previous), scale
+
+    def _batch_size(self, stats: GradientStats | None, paired: bool) -> Array:
+        size: Scalar | None = self.batch_size
+        if stats is not None and (size is None or not (paired or stats.counts_calls)):
+            size = stats.weight
+        if size is None:
+            raise ValueError(
+                "The noise scale is in examples, and the batch size is unknown. With "
+                "consecutive=True pass batch_size= or stats=. If the batch's leaves differ in "
+                "length, give gradjax.value_and_grad a weight_fn."
+            )
+        return float32(size)
+
+    def _pair(
+        self, updates: Tree, size: Array, state: NoiseScaleState, extra_args: Mapping[str, Any]
+    ) -> Spread:
+        """The spread of this step's gradient and the previous one, weighted by batch size."""
+        leaves = gradients(updates)
+        previous = gradients(state.noise_previous)
+        share = divide(state.noise_previous_size, size + state.noise_previous_size)
+        then = Samples.around([previous[path] for path in leaves], share)
+        now = Samples.around([widen(leaf) for leaf in leaves.values()], 1 - share)
+
+        preconditioner = extra_args.get("preconditioner")
+        axes = context.layout_for(self.layout).axes(updates)
+        squares = leaf_squares(list(leaves), preconditioning(preconditioner, updates), axes)
+        both = then.merge(now, squares)
+        return Spread(
+            mean_square=squares(both.leaves),
+            deviation=both.scatter,
+            samples=jnp.full(len(leaves), jnp.where(share > 0, 2, 1), jnp.float32),
+            paths=tuple(leaves),
+            most_samples=(2,) * len(leaves),
+            preconditioned=preconditioner is not None,
+        )
+
+    def _averaged(
+        self,
+        state: NoiseScaleState,
+        spread: Spread,
+        labels: Mapping[Path, str],
+        total: Array,
+        rate: Array,
+        paired: bool,
+    ) -> NoiseScaleState:
+        """The bias-corrected averages, with this batch's two estimates blended in."""
+        # The noise of the batch's mean adds `variance / total` to its squared norm.
+        noise_of_mean = divide(spread.deviation, spread.samples - 1)
+        leaf_sqr_norms = spread.mean_square - noise_of_mean
+        leaf_variances = noise_of_mean * total
+
+        # Real samples replace a biased history rather than blend into it.
+        old_weight = jnp.where(state.noise_biased & (not paired), 0.0, state.noise_weight)
+        if self.outlier_limit is not None:
+            old_weight = jnp.where(self._began_with_outlier(state, spread, total), 0.0, old_weight)
+        weight = optax.incremental_update(1.0, old_weight, rate)
+        limit = self.outlier_limit or (_PRECONDITIONED_OUTLIER if spread.preconditioned else None)
+        leaf_groups = np.array([labels[path] for path in spread.paths])
+        sqr_norms = {}
+        variances = {}
+        for name, usual_variance in state.noise_variance.items():
+            sqr_norm = jnp.sum(leaf_sqr_norms, where=leaf_groups == name)
+            variance = jnp.sum(leaf_variances, where=leaf_groups == name)
+            if limit is not None:
+                usual_square = abs(state.noise_sqr_norm[name]) + divide(usual_variance, total)
+                sqr_norm = _bounded(sqr_norm, limit * usual_square, old_weight)
+                variance = _bounded(variance, limit * usual_variance, old_weight)
+            sqr_norms[name] = sqr_norm
+            variances[name] = variance
+
+        step = divide(rate, weight)
+        return state._replace(
+            noise_sqr_norm=optax.incremental_update(sqr_norms, state.noise_sqr_norm, step),
+            noise_variance=optax.incremental_update(variances, state.noise_variance, step),
+            noise_weight=weight,
+            noise_biased=jnp.asarray(paired),
+        )
+
+    def _began_with_outlier(self, state: NoiseScaleState, spread: Spread, total: Array) -> Array:
+        """Whether the averages are of only a few batches, and are far above this one."""
+        is_early = state.noise_weight < forgotten(self.decay, _EARLY_BATCHES + 0.5)
+        sample_variance = divide(sum(state.noise_variance.values()) * spread.samples.min(), total)
+        usual = sum(state.noise_sqr_norm.values()) + sample_variance
+        return is_early & (usual > _EARLY_OUTLIER * jnp.sum(spread.mean_square + spread.deviation))
+
+
+def _bounded(value: Array, bound: Array, history_weight: Array) -> Array:
+    """The value within `±bound`. Without a history, or after only zeros, there is no bound."""
+    return jnp.where((history_weight > 0) & (bound > 0), jnp.clip(value, -bound, bound), value)
+
+
+def _remember(updates: Tree, previous: Tree, accept: Array) -> Tree:
+    now = gradients(updates)
+    return map_gradients(
+        lambda path, old: jnp.where(accept, now.get(path, old).astype(old.dtype), old), previous
+    )
