@@ -1,6 +1,7 @@
 """Gathering several calls into one update."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -132,6 +133,7 @@ class Accumulate:
     """The accumulator's settings and its rule. `adaptive_batch` builds on it."""
 
     name = "accumulate"
+    steers_by_noise = False
     layout: Layout
     every: Any
 
@@ -172,7 +174,9 @@ class Accumulate:
         can_average = all_finite((call.norm, addition.weight, addition.loss, addition.value))
         is_added = is_finite & can_average & (addition.weight > 0)
 
-        squares = _squares(call, addition) if self.tracks_noise(state) else None
+        # The spread of the samples costs a read of the gradients, so it is taken only if needed.
+        tracks_noise = self.steers_by_noise or find(state.optimizer, NoiseScaleState)
+        squares = _squares(call, addition) if tracks_noise else None
         batch = state.accumulator.batch.add(addition, is_added, squares, call.is_split)
         batch = batch.with_step(call.steps.last, addition.weight * call.norm, is_added)
         is_full = is_added & (batch.batch_calls >= every)
@@ -234,10 +238,6 @@ class Accumulate:
     def scales_updates(self, batch: Call) -> bool:
         """Whether that factor is known to differ from 1 at times."""
         return False
-
-    def tracks_noise(self, state: Stages) -> bool:
-        """Whether the spread of the samples is needed, which costs a read of the gradients."""
-        return bool(find(state.optimizer, NoiseScaleState))
 
     @property
     def fewest_calls(self) -> int:
@@ -345,17 +345,13 @@ def _extra_args(call: Call, batch: Batch, stats: GradientStats, optimizer: Tree)
     extra_args.update(zip(reversed(call.loss_keys), means, strict=False))
     for name in ("value_fn", "grad_fn"):
         if extra_args.get(name) is not None:
-            extra_args[name] = _refusal(name)
+            extra_args[name] = functools.partial(_refuse, name)
     return extra_args
 
 
-def _refusal(name: str) -> Callable[..., Any]:
+def _refuse(name: str, /, *args: Any, **keywords: Any) -> Any:
     """Stands in for a function of one call's data. Some trainers pass one to every optimizer."""
-
-    def refuse(*args: Any, **keywords: Any) -> Any:
-        raise ValueError(
-            f"accumulate cannot pass {name}= on, because it sees only one call's data. Give "
-            "the whole batch to one call, with gradjax.value_and_grad(microbatches=...)."
-        )
-
-    return refuse
+    raise ValueError(
+        f"accumulate cannot pass {name}= on, because it sees only one call's data. Give "
+        "the whole batch to one call, with gradjax.value_and_grad(microbatches=...)."
+    )

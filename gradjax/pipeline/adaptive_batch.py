@@ -137,6 +137,7 @@ class AdaptiveBatch(Accumulate):
     """An accumulator that steers the size of its batches. Its `every` is the least of them."""
 
     name = "adaptive_batch"
+    steers_by_noise = True
     max_every: Any
     fraction: Scalar
     power: Scalar
@@ -163,10 +164,6 @@ class AdaptiveBatch(Accumulate):
     def calls_per_update(self, accumulator: AdaptiveBatchState) -> Array:
         """The number of calls in a full batch."""
         return jnp.round(self._bounded(accumulator.exact_every)).astype(jnp.int32)
-
-    def tracks_noise(self, state: Stages) -> bool:
-        """The spread of the samples is always needed, because it steers the size."""
-        return True
 
     def after_adding(
         self, accumulator: AdaptiveBatchState, is_added: Array

@@ -39,15 +39,19 @@ class Addition(NamedTuple):
         """Reads a call, and refuses one that could not be merged with others."""
         _check_mergeable(call)
         leaves = gradients(call.grads)
-        index_of = {path: index for index, path in enumerate(gradients(batch.batch_mean))}
-        indices = np.array([index_of[path] for path in leaves], np.int32)
         losses = [float32(call.loss(key)) for key in call.loss_keys] or [float32(0)]
         if stats := call.stats:
-            own = stats.spread.of_leaves(list(leaves))
-            return cls(leaves, indices, float32(stats.weight), float32(stats.loss), losses[-1], own)
-        zeros = jnp.zeros(len(leaves), jnp.float32)
-        one_sample = Spread(zeros, zeros, zeros + 1, tuple(leaves), (1,) * len(leaves))
-        return cls(leaves, indices, float32(1), losses[0], losses[-1], one_sample)
+            weight = float32(stats.weight)
+            loss = float32(stats.loss)
+            spread = stats.spread.of_leaves(list(leaves))
+        else:
+            weight = float32(1)
+            loss = losses[0]
+            zeros = jnp.zeros(len(leaves), jnp.float32)
+            spread = Spread(zeros, zeros, zeros + 1, tuple(leaves), (1,) * len(leaves))
+        index_of = {path: index for index, path in enumerate(gradients(batch.batch_mean))}
+        indices = np.array([index_of[path] for path in leaves], np.int32)
+        return cls(leaves, indices, weight, loss, losses[-1], spread)
 
 
 class Batch(NamedTuple):

@@ -125,6 +125,7 @@ class TrackLayers:
         self, state: Stages, batch: Call, is_full: Any, is_spike: Any, norms: tuple[Array, Array]
     ) -> Stages:
         """Stores the norms of a full batch, and what `explain` needs to know of a spike."""
+        param_norms, update_norms = norms
         old = state.layers.layers
         new = old.replace(
             layer_batches=optax.safe_increment(old.layer_batches),
@@ -132,8 +133,8 @@ class TrackLayers:
         )
         with_norms = new.replace(
             layer_norms_batch=new.layer_batches,
-            layer_param_norms=norms[0],
-            layer_update_norms=norms[1],
+            layer_param_norms=param_norms,
+            layer_update_norms=update_norms,
         )
         new = optax.tree.where(self._is_due(state) & all_finite(norms), with_norms, new)
         if state.spikes:

@@ -30,9 +30,8 @@ from gradjax.core.trees import Path, Tree, apply_updates, gradients, named_leave
 from gradjax.pipeline.branching import Shapes, branch, conform, traced_once, waiting_for
 from gradjax.pipeline.call import Call, as_wide_as, in_dtypes_of, zero_updates
 from gradjax.pipeline.formats import leaves_in_16_bits
-from gradjax.pipeline.iterates import unless_it_tracks_iterates
 from gradjax.transforms import context
-from gradjax.transforms.arrangement import check_optimizer
+from gradjax.transforms.arrangement import check_optimizer, unless_it_tracks_iterates
 
 if TYPE_CHECKING:
     from gradjax.pipeline.accumulate import Accumulate
@@ -211,6 +210,7 @@ class Pipeline:
         dtypes that it would have given them for the gradients `given`.
         """
         tx = with_extra_args(self.optimizer)
+        has_16_bit_leaves = any(leaf.dtype.itemsize < 4 for leaf in gradients(given).values())
         stage = self._rounding_for(batch.params)
         if stage and batch.params is None and gradients(batch.grads):
             raise ValueError(
@@ -230,7 +230,7 @@ class Pipeline:
                 updates, new_state = unless_it_tracks_iterates(of_grads, grads, params)
             else:
                 updates, new_state = of_grads(grads, params)
-            if can_skip and not stage and any(x.itemsize < 4 for x in gradients(given).values()):
+            if can_skip and not stage and has_16_bit_leaves:
                 shapes = jax.eval_shape(lambda: of_grads(given, params)[0])
                 updates = in_dtypes_of(dict(named_leaves(shapes, is_leaf=None)), updates)
             return batch.adjusted(updates), new_state

@@ -198,8 +198,8 @@ class StochasticRounding:
         """This step's noise for some named arrays, each of which is split as its owner is."""
         axes = batch.layout.axes(batch.params)
         names = np.array([zlib.crc32(name_of(name).encode()) for name in owners], np.uint32)
-        count = state.rounding.rounding_steps if self.has_state else batch.steps.last
-        key = _hashed(_hashed(jnp.asarray(self.seed, jnp.uint32)) + count.astype(jnp.uint32))
+        count = state.rounding.rounding_steps if self.has_state else jnp.uint32(batch.steps.last)
+        key = _hashed(_hashed(jnp.asarray(self.seed, jnp.uint32)) + count)
         keys = _hashed(key ^ names)
         pairs = jnp.unstack(jnp.stack([keys, _hashed(keys) | 1], axis=1))
         # Without the barrier, XLA would work out the keys again in the loop over each leaf, and
@@ -213,10 +213,10 @@ class StochasticRounding:
 
     def _moments(self, params: Tree, optimizer: Tree) -> dict[Path, Path]:
         """The arrays that are stored in bfloat16, each with the parameter whose shape it has."""
-        weights = leaves_in_16_bits(params)
-        paths = gradients(params).keys()
         if not self.rounds_moments:
             return {}
+        weights = leaves_in_16_bits(params)
+        paths = gradients(params).keys()
         kept = [
             node.path for node in walk(read(optimizer)) if type(node.source).__name__ in _CENTERED
         ]

@@ -1,13 +1,18 @@
-"""Refusing, at `init`, an optimizer whose transforms are arranged so as to give wrong numbers."""
+"""Refusing an optimizer whose transforms are arranged so as to give wrong numbers."""
+
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
 import optax
 
+from gradjax.core import checks, jaxprs
+from gradjax.core.jaxprs import NO_MARKS, Marks, Scope, follow, is_in_a_loop, joined
 from gradjax.core.optax_states import normalized_leaves
 from gradjax.core.registry import is_from_optax
 from gradjax.core.states import Node, read, walk
-from gradjax.core.trees import Tree, is_inexact, name_of
+from gradjax.core.trees import Tree, gradients, is_inexact, name_of, with_leaves
 from gradjax.transforms.noise.estimate import NoiseScaleState
 from gradjax.transforms.rate_factor import RateFactorState
 
@@ -22,6 +27,8 @@ _COMBINATORS = {
     "notfinite_count": "optax.apply_if_finite",
 }
 _REQUIRED_ARGUMENTS = {"accumulate": ", every", "adaptive_batch": ", max_every=..."}
+_SUMS = {"add", "sub"}
+_KEEP_THE_SIZE = {*_SUMS, "convert_element_type", "copy", "neg", "stop_gradient"}
 
 
 def check_optimizer(state: Tree) -> None:
@@ -122,3 +129,41 @@ def _check_injected(node: Node) -> None:
                 f"optax.inject_hyperparams calls the function {name}= as a schedule, on the count "
                 f"of steps. It must get the gradients instead: add static_args='{name}'."
             )
+
+
+def unless_it_tracks_iterates(update: Callable[..., Any], grads: Tree, params: Tree) -> Any:
+    """`update(grads, params)`, unless its trace shows that the updates must not be multiplied.
+
+    COCOB and Mechanic return `their next iterate - params`, and an average of the weights reads
+    `params + updates`. What they have in common is a sum of a parameter and something that depends
+    on the gradients. Weight decay has no such sum, because it first multiplies the parameter.
+    Under `jit`, `update` is traced only once.
+    """
+    leaves = gradients(grads), gradients(params)
+
+    def of_arrays(grad_arrays: list[Any], weights: list[Any]) -> Any:
+        traced_grads = with_leaves(grads, dict(zip(leaves[0], grad_arrays, strict=True)))
+        return update(traced_grads, with_leaves(params, dict(zip(leaves[1], weights, strict=True))))
+
+    arrays = [list(own.values()) for own in leaves]
+    jitted = jax.jit(of_arrays, inline=True)
+    jaxpr = jitted.trace(*arrays).jaxpr.jaxpr
+    # What the function closes over may come first among the inputs.
+    marks: list[Marks] = [frozenset({"gradient"})] * len(arrays[0])
+    marks += [frozenset({"weight"})] * len(arrays[1])
+    follow(jaxpr, [NO_MARKS] * (len(jaxpr.invars) - len(marks)) + marks, _refuse_their_sum)
+    return jitted(*arrays) if any(map(checks.is_traced, arrays[0])) else update(grads, params)
+
+
+def _refuse_their_sum(equation: Any, operands: list[Marks], scope: Scope) -> Marks:
+    """Follows what depends on a gradient, and what is a weight that no factor has changed."""
+    name, marks = jaxprs.name_of(equation), joined(operands)
+    # In a loop the marks of several values run together, so a sum there proves nothing.
+    if name in _SUMS and marks == {"gradient", "weight"} and not is_in_a_loop(scope):
+        raise ValueError(
+            "The optimizer adds its step to the parameters itself, as one does that tracks its "
+            "own iterates or an average of the weights. adaptive_batch would then multiply its "
+            "updates, so the parameters would not arrive where it expects them. Pass power=0 and "
+            "no lr_multiplier to adaptive_batch, or keep the average outside the optimizer."
+        )
+    return marks if name in _KEEP_THE_SIZE else marks - {"weight"}

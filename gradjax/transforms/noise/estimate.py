@@ -11,7 +11,7 @@ from gradjax.core import checks
 from gradjax.core.numerics import float32
 from gradjax.core.prefix import UNGROUPED
 from gradjax.core.registry import declare
-from gradjax.core.states import Node, read, walk
+from gradjax.core.states import read, walk
 from gradjax.core.trees import Scalar, Tree
 
 # From this progress on, float32 rounds a gain by more than 0.02%.
@@ -135,11 +135,6 @@ class SteeringNoiseState(NoiseScaleState):
     """The tracker by which `adaptive_batch` steers. A chain may have another one beside it."""
 
 
-def is_steering(node: Node) -> bool:
-    """Whether the node is such a tracker. A restored one has no class, and its path tells."""
-    return node.is_a(SteeringNoiseState) or node.path[-1:] == ("steering",)
-
-
 def _metrics(state: NoiseScaleState) -> dict[str, Array]:
     values = {"noise_scale": state.estimate().noise_scale}
     groups = [name for name in state.noise_sqr_norm if name != UNGROUPED]
@@ -166,11 +161,12 @@ def noise_estimate(state: Tree, group: Any = None) -> NoiseEstimate:
             `adaptive_batch`, which has no groups, it is read from a tracker inside.
     """
     nodes = [node for node in walk(read(state)) if node.is_a(NoiseScaleState)]
-    steering = [node.state for node in nodes if is_steering(node)]
-    others = [node.state for node in nodes if not is_steering(node)]
-    trackers = steering + others
+    # A restored tracker has no class, so its path tells whether it steers.
+    steering = [x for x in nodes if x.is_a(SteeringNoiseState) or x.path[-1:] == ("steering",)]
     if len(steering) == 1:
-        trackers = others if others and group is not None else [*steering]
+        others = [node for node in nodes if node not in steering]
+        nodes = others if others and group is not None else steering
+    trackers = [node.state for node in nodes]
     if not trackers:
         raise ValueError(
             "state tracks no noise scale. Put gradjax.track_noise_scale() in the optax chain."
