@@ -1,6 +1,7 @@
 """Gathering several calls into one update."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -132,6 +133,7 @@ class Accumulate:
     """The accumulator's settings and its rule. `adaptive_batch` builds on it."""
 
     name = "accumulate"
+    steers_by_noise = False
     layout: Layout
     every: Any
 
@@ -164,15 +166,17 @@ class Accumulate:
         every = self.calls_per_update(state.accumulator)
         state = resized(state, every, may_swing=True)
         counts = state.accumulator.batch_counts
-        given = gradients(call.grads)
-        call = _with_every_leaf(call, state.accumulator.batch.batch_mean)
-        addition = Addition.of(call)
-        if call.stats and call.stats.is_masked_mean and not self._is_single_call:
+        call, missing = _with_every_leaf(call, state.accumulator.batch.batch_mean)
+        addition = Addition.of(call, state.accumulator.batch)
+        is_single_call = self.name == "accumulate" and self.fewest_calls == 1
+        if call.stats and call.stats.is_masked_mean and not is_single_call:
             raise ValueError(masked_mean_error(f"the calls of {self.name}"))
         can_average = all_finite((call.norm, addition.weight, addition.loss, addition.value))
         is_added = is_finite & can_average & (addition.weight > 0)
 
-        squares = _squares(call, addition) if self.tracks_noise(state) else None
+        # The spread of the samples costs a read of the gradients, so it is taken only if needed.
+        tracks_noise = self.steers_by_noise or find(state.optimizer, NoiseScaleState)
+        squares = _squares(call, addition) if tracks_noise else None
         batch = state.accumulator.batch.add(addition, is_added, squares, call.is_split)
         batch = batch.with_step(call.steps.last, addition.weight * call.norm, is_added)
         is_full = is_added & (batch.batch_calls >= every)
@@ -202,7 +206,7 @@ class Accumulate:
             batch_stats=stats,
             multiplier=multiplier,
             shortfall=shortfall,
-            missing={path: mean for path, mean in means.items() if path not in given},
+            missing={path: means[path] for path in missing},
         )
         return state._replace(accumulator=accumulator), whole_batch, is_full
 
@@ -235,18 +239,10 @@ class Accumulate:
         """Whether that factor is known to differ from 1 at times."""
         return False
 
-    def tracks_noise(self, state: Stages) -> bool:
-        """Whether the spread of the samples is needed, which costs a read of the gradients."""
-        return bool(find(state.optimizer, NoiseScaleState))
-
     @property
     def fewest_calls(self) -> int:
         """The least that `every` can be. A schedule may reach 2, so a tracker must be ready."""
         return 2 if callable(self.every) or checks.is_traced(self.every) else as_count(self.every)
-
-    @property
-    def _is_single_call(self) -> bool:
-        return self.name == "accumulate" and self.fewest_calls == 1
 
     def _every_after(self, updates: Array) -> Array:
         every = self.every(updates) if callable(self.every) else as_count(self.every)
@@ -263,12 +259,12 @@ def resized(state: Stages, every: Array, may_swing: bool) -> Stages:
     return state._replace(accumulator=state.accumulator._replace(batch_counts=counts))
 
 
-def _with_every_leaf(call: Call, means: Tree) -> Call:
-    """The call, with zeros for the leaves of `means` that it has no gradient for."""
+def _with_every_leaf(call: Call, means: Tree) -> tuple[Call, list[Path]]:
+    """The call with zeros for the leaves of `means` that it lacks, and the paths of those."""
     given = gradients(call.grads)
     missing = {path: mean for path, mean in gradients(means).items() if path not in given}
     if not missing:
-        return call
+        return call, []
     leaves = dict(named_leaves(call.grads))
     leaves |= {path: types.zeros_like(mean) for path, mean in missing.items()}
     structure = jax.tree.structure(means, is_leaf=is_none)
@@ -276,7 +272,7 @@ def _with_every_leaf(call: Call, means: Tree) -> Call:
     extra_args = dict(call.extra_args)
     if stats := call.stats:
         extra_args["stats"] = stats.replace(spread=stats.spread.with_zeros_for(list(missing)))
-    return call.replace(grads=grads, extra_args=extra_args)
+    return call.replace(grads=grads, extra_args=extra_args), list(missing)
 
 
 def _squares(call: Call, addition: Addition) -> Squares:
@@ -326,11 +322,10 @@ def _stats_of(
     batch: Batch, call: Call, addition: Addition, mean_square: Array, fewest_calls: int
 ) -> GradientStats:
     """The `stats` that one call with all the batch's samples would have had."""
-    indices = batch.indices_of(list(addition.leaves))
     spread = addition.spread.replace(
         mean_square=mean_square,
-        deviation=batch.batch_deviation[indices],
-        samples=batch.batch_samples[indices],
+        deviation=batch.batch_deviation[addition.indices],
+        samples=batch.batch_samples[addition.indices],
         most_samples=tuple(fewest_calls * count for count in addition.spread.most_samples),
         preconditioned=call.extra_args.get("preconditioner") is not None,
     )
@@ -350,17 +345,13 @@ def _extra_args(call: Call, batch: Batch, stats: GradientStats, optimizer: Tree)
     extra_args.update(zip(reversed(call.loss_keys), means, strict=False))
     for name in ("value_fn", "grad_fn"):
         if extra_args.get(name) is not None:
-            extra_args[name] = _refusal(name)
+            extra_args[name] = functools.partial(_refuse, name)
     return extra_args
 
 
-def _refusal(name: str) -> Callable[..., Any]:
+def _refuse(name: str, /, *args: Any, **keywords: Any) -> Any:
     """Stands in for a function of one call's data. Some trainers pass one to every optimizer."""
-
-    def refuse(*args: Any, **keywords: Any) -> Any:
-        raise ValueError(
-            f"accumulate cannot pass {name}= on, because it sees only one call's data. Give "
-            "the whole batch to one call, with gradjax.value_and_grad(microbatches=...)."
-        )
-
-    return refuse
+    raise ValueError(
+        f"accumulate cannot pass {name}= on, because it sees only one call's data. Give "
+        "the whole batch to one call, with gradjax.value_and_grad(microbatches=...)."
+    )
