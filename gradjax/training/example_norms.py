@@ -12,8 +12,8 @@ from gradjax.core.loss_scale import scale_in, static_loss_scale
 from gradjax.core.norms.tree_norms import global_norm
 from gradjax.core.sharding import types
 from gradjax.core.trees import Tree
-from gradjax.training import slicing
 from gradjax.training.gradients import value_and_grad
+from gradjax.training.step import length
 
 
 def example_norms(loss_fn: Callable[..., Array]) -> Callable[..., tuple[Array, Array]]:
@@ -60,7 +60,7 @@ def example_norms(loss_fn: Callable[..., Array]) -> Callable[..., tuple[Array, A
         normalizers: Tree = None,
     ) -> tuple[Array, Array]:
         _check_rows(batch)
-        count = slicing.length(batch) or 0
+        count = length(batch) or 0
         scale = scale_in(state)
         share = None if scale is None else static_loss_scale(scale / max(count, 1))
 
@@ -80,7 +80,7 @@ def example_norms(loss_fn: Callable[..., Array]) -> Callable[..., tuple[Array, A
 
 def _check_rows(batch: Tree) -> None:
     shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(batch)]
-    if not shapes or not all(shapes) or slicing.length(batch) is None:
+    if not shapes or not all(shapes) or length(batch) is None:
         raise ValueError(
             "Every leaf of the batch must start with the axis of examples, but the shapes are "
             f"{shapes}. Pass what is the same for all rows as a further argument, after the batch."

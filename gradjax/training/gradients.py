@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from gradjax.core import checks, fp8
+from gradjax.core import checks, fp8, trees
 from gradjax.core.gradient_stats import GradientStats
 from gradjax.core.loss_scale import scale_in
 from gradjax.core.prefix import Prefix
@@ -15,20 +15,10 @@ from gradjax.core.sharding import collectives, types
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.sharding.types import Axes, AxisName
 from gradjax.core.states import read
-from gradjax.core.trees import (
-    Leaves,
-    Path,
-    Scalar,
-    Tree,
-    gradients,
-    is_none,
-    map_named,
-    name_of,
-    nnx_classes,
-)
+from gradjax.core.trees import Path, Scalar, Tree, gradients, is_none, name_of
 from gradjax.pipeline.pipeline import pipelines_in
-from gradjax.training import outputs, slicing
-from gradjax.training.step import Step, run_replicas
+from gradjax.training import outputs
+from gradjax.training.step import Step, check_divisible, run_replicas
 from gradjax.training.train_state import TrainState, pipeline_of
 
 
@@ -114,7 +104,7 @@ def value_and_grad(
         preconditioner: Tree = None,
     ) -> tuple[Any, Tree, GradientStats]:
         check_params(params)
-        slicing.check_divisible(batch, replicas, microbatches)
+        check_divisible(batch, replicas, microbatches)
         axes = types.reducible(axis_name, (params, batch), "Use replicas= in its place")
         step = Step(
             loss_fn=lambda params, batch, **keywords: loss_fn(params, batch, *args, **keywords),
@@ -133,12 +123,17 @@ def value_and_grad(
             accumulates=any(own.accumulator for own in pipelines_in(read(state))),
         )
         shared, local_aux = run_replicas(step, batch, replicas) if replicas > 1 else step.run(batch)
-        stats = shared.stats.replace(found_no_scale=state is not None and step.scale is None)
-        aux = jax.tree.map(
-            lambda a, b: b if a is None else a, shared.aux, local_aux, is_leaf=is_none
-        )
-        trained = _like_params(shared.grads, fp8.trained_part(params))
-        grads = fp8.joined(params, trained, shared.fp8_state)
+        means, fp8_state, stats, aux = shared
+        stats = stats.replace(found_no_scale=state is not None and step.scale is None)
+        aux = jax.tree.map(lambda a, b: b if a is None else a, aux, local_aux, is_leaf=is_none)
+
+        def gradient(path: Path, leaf: Any) -> Any:
+            """An integer gets float0, as in JAX, and what is no array gets `None`."""
+            if path in means:
+                return types.stored_like(means[path], leaf)
+            return np.zeros(leaf.shape, jax.dtypes.float0) if hasattr(leaf, "shape") else None
+
+        grads = fp8.joined(params, trees.map_named(gradient, step.trained), fp8_state)
         return ((stats.loss, aux) if has_aux else stats.loss), grads, stats
 
     return grad_fn
@@ -148,7 +143,7 @@ def check_params(params: Tree) -> None:
     """Raises if the parameters are an NNX module."""
 
     def is_module(node: Any) -> bool:
-        return isinstance(node, nnx_classes("Module"))
+        return isinstance(node, trees.nnx_classes("Module"))
 
     if any(map(is_module, jax.tree.leaves(params, is_leaf=is_module))):
         raise ValueError(
@@ -184,14 +179,3 @@ def _layout_in(state: Tree, params: Tree, axes: Axes) -> Layout:
         )
     inherited = [(p, entries[p]) for p, leaf in given.items() if shapes.get(p) == leaf.shape]
     return Layout(Prefix("sharded_over", (((), None), *inherited)))
-
-
-def _like_params(means: Leaves, params: Tree) -> Tree:
-    """The gradients as a tree: float0 for integers, as in JAX, and `None` for a non-array."""
-
-    def gradient(path: Path, leaf: Any) -> Any:
-        if path in means:
-            return types.stored_like(means[path], leaf)
-        return np.zeros(leaf.shape, jax.dtypes.float0) if hasattr(leaf, "shape") else None
-
-    return map_named(gradient, params)

@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -12,11 +12,10 @@ from jax import Array
 
 from gradjax.core import jaxprs
 from gradjax.core.jaxprs import NO_MARKS, Marks, Scope, follow, joined
-from gradjax.core.sharding import types
-from gradjax.core.sharding.collectives import REPLICAS
+from gradjax.core.sharding import collectives, types
 from gradjax.core.sharding.traffic import Traffic
 from gradjax.core.sharding.types import Axes
-from gradjax.core.trees import Path, Tree, is_key, name_of
+from gradjax.core.trees import Leaves, Path, Tree, is_key, name_of
 
 # A count stays one under these, as in `jnp.maximum(mask.sum(), 1)` and `mask.sum() + 1e-8`.
 _KEEP_A_COUNT = {
@@ -49,29 +48,40 @@ class LossTrace:
     """The jaxpr of the loss on one microbatch. The loss is traced only once it is asked about."""
 
     def __init__(
-        self, forward: Callable[..., Any], batch: list[Any], weights: list[Array], varying: Tree
+        self, forward: Callable[..., Any], microbatch: Tree, params: Leaves, varying: Tree
     ) -> None:
-        """`forward(batch, weights, varying)` gives the loss first. `varying` is rng and carry."""
+        """`forward(microbatch, params, *varying)` gives the loss first. `varying` is rng, carry."""
         self._forward = forward
-        self._arguments = batch, weights, varying
+        self.microbatch = microbatch
+        self.params = params
+        # These leaves can differ between devices or calls. Any other leaf is a constant.
+        self.arrays = list(filter(_is_array, jax.tree.leaves(microbatch)))
+        self._arguments = self.arrays, params, varying
+
+    def microbatch_of(self, arrays: Iterable[Array]) -> Tree:
+        """The microbatch with other `arrays`."""
+        remaining = iter(arrays)
+        return jax.tree.map(lambda x: next(remaining) if _is_array(x) else x, self.microbatch)
 
     @functools.cached_property
     def _closed(self) -> Any:
-        return jax.make_jaxpr(self._forward)(*self._arguments)
+        def forward(arrays: list[Array], params: Leaves, varying: Tree) -> Any:
+            return self._forward(self.microbatch_of(arrays), params, *varying)
+
+        return jax.make_jaxpr(forward)(*self._arguments)
 
     @functools.cached_property
     def traffic(self) -> Traffic:
         """Which of the batch's arrays reach other devices."""
-        return Traffic(self._closed.jaxpr, len(self._arguments[0]))
+        return Traffic(self._closed.jaxpr, len(self.arrays))
 
     def is_masked_mean(self, or_over_devices: bool) -> bool:
         """Whether the loss divides by a count that the batch gives, as a mean over tokens does.
 
         A count that is summed over the devices first matters only with `or_over_devices`.
         """
-        return not self._marks_of_loss.isdisjoint(
-            [_Mark.OVER_A_COUNT, *[_Mark.OVER_A_GLOBAL_COUNT] * or_over_devices]
-        )
+        is_global = or_over_devices and _Mark.OVER_A_GLOBAL_COUNT in self._marks_of_loss
+        return is_global or _Mark.OVER_A_COUNT in self._marks_of_loss
 
     @functools.cached_property
     def _marks_of_loss(self) -> Marks:
@@ -81,13 +91,34 @@ class LossTrace:
             # Outside `jit`, a loss may branch on the values of its batch, and so have no trace.
             return NO_MARKS
 
+    def check_reduced(self, loss: Array, axes: Axes) -> None:
+        """JAX differentiates the sum of all devices' losses. Only `axis_name` makes that a mean."""
+        for path, leaf in self.params.items():
+            summed = types.without(types.varying(loss), types.varying(leaf))
+            if summed:
+                raise ValueError(
+                    f"The loss differs between the devices on {summed[0]!r} and the parameter "
+                    f"'{name_of(path)}' does not, so its gradient would be their sum. Add "
+                    f"{summed[0]!r} to axis_name, or reduce the loss over it in loss_fn."
+                )
+        for axis in types.may_differ(loss, types.without(types.manual_axes(), axes)):
+            devices = collectives.size((axis,))
+            if devices > 1 and axis in self.traffic.axes_that_jax_differentiates():
+                raise ValueError(
+                    f"loss_fn exchanges values over the axis {axis!r}, which is not in axis_name, "
+                    "and each device there has a loss of its own. The gradient would be that of "
+                    f"their sum, up to {devices} times too large. Add {axis!r} "
+                    "to axis_name, and name the parameters that are split over it in "
+                    "sharded_over. Under check_vma=True, a jax.lax.pmean of the loss will do too."
+                )
+
     def check_noise_differs(self, rows: int | None, microbatches: int, axes: Axes) -> None:
         """Raises if the pieces of a batch would all draw the same noise for their rows."""
 
         def is_shared(constant: Any) -> bool:
             is_raw_key = np.shape(constant) == (2,) and constant.dtype == jnp.uint32
             # `replicas=` maps only the batch, whatever the types say.
-            mapped = microbatches == 1 and REPLICAS not in axes
+            mapped = microbatches == 1 and collectives.REPLICAS not in axes
             differs = mapped and types.may_differ(constant, axes) == axes
             return (is_key(constant) or is_raw_key) and not differs
 
@@ -109,8 +140,8 @@ class LossTrace:
         if any(keys):
             follow(self._closed.jaxpr, self._input_marks(), rule, keys)
 
-    def check_gathers(self, undeclared: Mapping[int, Path], axes: Axes) -> None:
-        """Raises if one of these weights, which count as whole, is gathered over one of `axes`."""
+    def check_gathers(self, layout: dict[Path, Any], axes: Axes) -> None:
+        """Raises if a parameter that has no entry in `layout` is gathered over one of `axes`."""
 
         def rule(equation: Any, operands: list[Marks], scope: Scope) -> Marks:
             marks = joined(operands)
@@ -118,17 +149,17 @@ class LossTrace:
                 return frozenset({_Mark.BATCH})
             over = types.as_axes(equation.params.get("axis_name"))
             if marks and jaxprs.name_of(equation) == "all_gather" and set(over) & set(axes):
+                path = next(path for path in self.params if path in marks)
                 raise ValueError(
-                    f"loss_fn gathers the parameter '{name_of(undeclared[min(marks)])}' over "
+                    f"loss_fn gathers the parameter '{name_of(path)}' over "
                     f"{over[0]!r}, but under pmap and check_vma=False it counts as whole, so the "
                     "gradients of its shards would be mixed. Say how the parameters are split, "
                     "with sharded_over= of value_and_grad or of TrainState.create."
                 )
             return marks
 
-        batch, weights, _ = self._arguments
-        inputs: list[Marks] = [frozenset({_Mark.BATCH})] * len(batch)
-        inputs += [frozenset({index} & undeclared.keys()) for index in range(len(weights))]
+        inputs: list[Marks] = [frozenset({_Mark.BATCH})] * len(self.arrays)
+        inputs += [frozenset({path}) if layout[path] is None else NO_MARKS for path in self.params]
         follow(self._closed.jaxpr, inputs, rule)
 
     def _input_marks(self) -> list[Marks]:
@@ -151,12 +182,19 @@ def runs_in_float16(backward: Callable[[Array], Any], seed: Array) -> bool:
     return "float16" in joined(follow(jaxpr, [frozenset({"gradient"})], rule))
 
 
+def _is_array(leaf: Any) -> bool:
+    # Under a map, a NumPy array is a constant that all devices share.
+    is_numpy = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf"
+    return isinstance(leaf, Array) or (is_numpy and not types.manual_axes())
+
+
 def _counts_and_means(equation: Any, operands: list[Marks], scope: Scope) -> Marks:
     """The rule that finds a count, and a division by it."""
     name, marks = jaxprs.name_of(equation), joined(operands)
     plain = marks - {_Mark.COUNT, _Mark.SHARE, _Mark.GLOBAL}
-    if name in ("slice", "dynamic_slice") and _takes_some_rows(equation):
-        return plain | {_Mark.ONE_ROW}
+    if name in ("slice", "dynamic_slice"):
+        takes_all_rows = equation.invars[0].aval.shape[:1] == equation.outvars[0].aval.shape[:1]
+        return plain if takes_all_rows else plain | {_Mark.ONE_ROW}
     if name == "square" or (name == "integer_pow" and equation.params["y"] == 2):
         return plain | {_Mark.SQUARE}
     if name == "reduce_sum" and marks == {_Mark.BATCH} and not equation.outvars[0].aval.shape:
@@ -172,10 +210,6 @@ def _counts_and_means(equation: Any, operands: list[Marks], scope: Scope) -> Mar
     if name.startswith("psum"):
         return marks | {_Mark.GLOBAL}
     return marks if name in _KEEP_A_COUNT else plain
-
-
-def _takes_some_rows(equation: Any) -> bool:
-    return equation.invars[0].aval.shape[:1] != equation.outvars[0].aval.shape[:1]
 
 
 def _divides_by_a_count(equation: Any, operands: list[Marks]) -> bool:

@@ -18,6 +18,11 @@ _MERGED = ("mean", "sum", "max")
 _LOCAL = ("stack", "concat")
 
 
+def given(**keywords: Any) -> dict[str, Any]:
+    """Those keywords for `loss_fn` that are not `None`."""
+    return {name: value for name, value in keywords.items() if value is not None}
+
+
 def unpack(output: Any, has_aux: bool, has_carry: bool) -> tuple[Array, Tree, Tree]:
     """The loss in at least float32, the aux and the carry."""
     names = ["loss"] + ["aux"] * has_aux + ["carry"] * has_carry
@@ -48,9 +53,8 @@ def aux_reductions(aux_reduce: Tree) -> Prefix:
 def weighted_sum(values: Array, shares: Array, axes: Axes) -> Array:
     """Sums over the first dimension and `axes`. A share of 0 hides its value, even a NaN."""
     shares = jnp.expand_dims(shares, range(1, values.ndim))
-    terms = jnp.where(
-        shares != 0, values * shares.astype(values.dtype), jnp.zeros((), values.dtype)
-    )
+    weighted = values * shares.astype(values.dtype)
+    terms = jnp.where(shares != 0, weighted, jnp.zeros((), values.dtype))
     return collectives.psum(jnp.sum(terms, 0), axes)
 
 
@@ -92,14 +96,19 @@ def reduce_aux(
     def merge(path: Path, values: Array) -> Array | None:
         if ways[path] in _LOCAL:
             return None
+        values = widen(values) if is_inexact(values) else values
         if ways[path] == "max":
             # If every weight is 0, the maximum is over all microbatches.
             is_used = (shares != 0) | (collectives.psum(jnp.sum(shares), axes) == 0)
-            return largest(widen(values) if is_inexact(values) else values, is_used, axes)
+            return largest(values, is_used, axes)
         if ways[path] == "sum":
             values = values.astype(int) if values.dtype == bool else values
-            return weighted_sum(widen(values) if is_inexact(values) else values, shares != 0, axes)
-        _check_has_mean(path, values)
+            return weighted_sum(values, shares != 0, axes)
+        if not is_inexact(values):
+            raise ValueError(
+                f"The aux leaf '{name_of(path)}' is {values.dtype}, which has no mean. Cast it to "
+                "a float, or give it 'sum', 'max' or 'stack' in aux_reduce, which may be a tree."
+            )
         has_rows = values.ndim > 1 and values.shape[1] in rows
         has_tokens = values.ndim > 2 and values.shape[1] in tokens
         if is_cut and reductions is None and (has_rows or has_tokens):
@@ -108,12 +117,19 @@ def reduce_aux(
                 "mean would average the rows of different examples. Give it 'concat' in "
                 "aux_reduce, which may be a tree, or 'mean' if the mean is what you want."
             )
-        return weighted_sum(widen(values), shares, axes)
+        return weighted_sum(values, shares, axes)
 
     def keep(path: Path, values: Array) -> Array | None:
-        if ways[path] == "concat":
-            return _in_batch_order(path, values, rows)
-        return values if ways[path] == "stack" else None
+        if ways[path] != "concat":
+            return values if ways[path] == "stack" else None
+        if values.ndim < 2 or (len(values) > 1 and values.shape[1] not in rows):
+            raise ValueError(
+                f"aux_reduce='concat' needs one row for each example, but the aux leaf "
+                f"'{name_of(path)}' has the shape {values.shape[1:]} in a microbatch. Return it "
+                "with the examples on its first axis, or use 'stack'."
+            )
+        # This undoes the strided cut into microbatches.
+        return jax.lax.collapse(jnp.swapaxes(values, 0, 1), 0, 2)
 
     return map_named(merge, aux), map_named(keep, aux)
 
@@ -170,22 +186,3 @@ def keep_finite(new: Tree, old: Tree, axes: Axes) -> Tree:
         return jnp.where(is_nonfinite[path[:-1]], before, after)
 
     return map_named(choose, new, old)
-
-
-def _in_batch_order(path: Path, values: Array, rows: set[int]) -> Array:
-    """Undoes the strided cut into microbatches."""
-    if values.ndim < 2 or (len(values) > 1 and values.shape[1] not in rows):
-        raise ValueError(
-            f"aux_reduce='concat' needs one row for each example, but the aux leaf "
-            f"'{name_of(path)}' has the shape {values.shape[1:]} in a microbatch. Return it with "
-            "the examples on its first axis, or use 'stack'."
-        )
-    return jax.lax.collapse(jnp.swapaxes(values, 0, 1), 0, 2)
-
-
-def _check_has_mean(path: Path, values: Array) -> None:
-    if not is_inexact(values):
-        raise ValueError(
-            f"The aux leaf '{name_of(path)}' is {values.dtype}, which has no mean. Cast it to a "
-            "float, or give it 'sum', 'max' or 'stack' in aux_reduce, which may be a tree."
-        )

@@ -2,26 +2,30 @@
 
 import dataclasses
 import functools
+import math
+from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from flax import struct
 from jax import Array, lax
+from jax.sharding import PartitionSpec
 
-from gradjax.core import fp8
+from gradjax.core import fp8, trees
 from gradjax.core.gradient_stats import GradientStats, masked_mean_error, preconditioning
 from gradjax.core.numerics import divide, real_dtype
 from gradjax.core.prefix import Prefix
 from gradjax.core.sharding import collectives, types
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.sharding.types import Axes
-from gradjax.core.trees import Leaves, Scalar, Tree, gradients, map_gradients, name_of, with_leaves
+from gradjax.core.trees import Leaves, Scalar, Tree, gradients, name_of, named_leaves
 from gradjax.pipeline.branching import conform, select
-from gradjax.training import normalizer, outputs, slicing
+from gradjax.training import normalizer, outputs
 from gradjax.training.loss_trace import LossTrace, runs_in_float16
-from gradjax.training.padding import Padding, array_leaves, with_array_leaves
-from gradjax.training.sample_mean import Accumulator, Groups
+from gradjax.training.sample_mean import Accumulator, Groups, Weights, filled_if_empty
 
 _NEEDS_A_SCALE = (
     "The backward pass runs in float16 and state has no loss scale, so small gradients would be "
@@ -29,40 +33,19 @@ _NEEDS_A_SCALE = (
     "skip_nonfinite, and pass that state as state=. To go without scaling on purpose, use "
     "gradjax.static_loss_scale(1)."
 )
+# What is the same on all replicas: the gradients, the new fp8 state, the stats and the merged aux.
+Shared = tuple[Leaves, Leaves, GradientStats, Tree]
 
 
-class Shared(NamedTuple):
-    """The results that are the same on all replicas."""
-
-    grads: Leaves
-    fp8_state: Leaves
-    stats: GradientStats
-    aux: Tree
-
-
-class _Inputs(NamedTuple):
-    """What the loss is differentiated with respect to. Lists keep the order of the paths."""
-
-    trained: list[Array]
-    fp8_state: list[Array]
-    probes: Any
-
-
-class _Byproducts(NamedTuple):
-    """What a microbatch gives beside its gradients and its carry.
-
-    Attributes:
-        is_used: Whether its backward pass enters the gradient, as `Padding` has decided.
-        masked_mean: `()` for a masked mean without weights, and else `None`. Unlike a flag, that
-            is still known after a `scan`.
-    """
+class _Byproducts(struct.PyTreeNode):
+    """What a microbatch gives beside its gradients and its carry."""
 
     loss: Array
     aux: Tree
     normalizer_reports: Any
-    fp8_state: list[Array]
+    fp8_state: Leaves
     is_used: Array
-    masked_mean: tuple[()] | None
+    is_masked_mean: bool = struct.field(pytree_node=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,13 +80,15 @@ class Step:
     def run(self, batch: Tree) -> tuple[Shared, Tree]:
         """What all replicas share, and the aux that stays this one's own."""
         count = self.microbatches
-        size_is_known = self.weight_fn is not None or slicing.length(batch) is not None
+        size_is_known = self.weight_fn is not None or length(batch) is not None
         if count > 1:
-            batch = slicing.into_microbatches(batch, count)
+            # The slices are strided: each takes from every shard, so nothing is gathered.
+            fix = f"Make microbatches={count} divide the examples on each of them."
+            batch = jax.tree.map(lambda leaf: _fold(leaf, -1, count, fix).swapaxes(0, 1), batch)
         # Varying parameters get local gradients, so nothing is reduced until the last microbatch.
-        leaves = self._local(gradients(self.trained))
-        dtype = real_dtype(leaves.values())
-        weights = slicing.Weights.of(self.weight_fn, batch, count, self.axes, dtype)
+        # An `OrderedDict` keeps the order of the paths under JAX's transforms.
+        leaves = self._local(OrderedDict(gradients(self.trained)))
+        weights = self._weights(batch, real_dtype(leaves.values()))
         precondition = preconditioning(self.preconditioner, self.trained)
         accumulator = Accumulator(weights, self.layout.axes(self.trained), precondition)
         groups, carry, byproducts = self._over_microbatches(leaves, batch, accumulator)
@@ -118,24 +103,49 @@ class Step:
             spread=spread.replace(preconditioned=self.preconditioner is not None),
             carry=outputs.keep_finite(carry, self.carry, self.layout.model_axes(self.trained)),
             normalizers=normalizer.advance(self.normalizers, reports, shares, self.axes),
-            is_masked_mean=byproducts.masked_mean is not None,
+            is_masked_mean=byproducts.is_masked_mean,
         )
-        shapes = slicing.microbatch_shapes(batch, count)
+        shapes = [leaf.shape for leaf in jax.tree.leaves(batch) if hasattr(leaf, "shape")]
+        shapes = [shape[1:] for shape in shapes] if count > 1 else shapes
         aux, local_aux = outputs.reduce_aux(
             byproducts.aux, self.reductions, shares, self.axes, shapes
         )
-        return Shared(grads, self._merged_fp8_state(byproducts, weights), stats, aux), local_aux
+        # The fp8 state is the largest over all samples. A batch of weight 0 leaves it as it was.
+        fp8_state = {}
+        for path, old in fp8.state_leaves(self.params).items():
+            shared = types.without(self.axes, types.varying(old))
+            new = outputs.largest(byproducts.fp8_state[path], byproducts.is_used, shared)
+            fp8_state[path] = jnp.where(weights.total() == 0, old, new)
+        return (grads, fp8_state, stats, aux), local_aux
+
+    def _weights(self, batch: Tree, dtype: Any) -> Weights:
+        """Weighs a batch that, if there are several microbatches, is already cut."""
+        count, weight_fn = self.microbatches, self.weight_fn
+        if weight_fn is None:
+            examples = jax.tree.leaves(batch)[0].shape[1] if count > 1 else length(batch)
+            weight = 1 if examples is None else examples
+            return Weights(jnp.full(count, weight, dtype), self.axes, equal=True)
+
+        def weigh(microbatch: Tree) -> Array:
+            weight = jnp.asarray(weight_fn(microbatch), dtype)
+            if weight.ndim:
+                raise ValueError(
+                    f"weight_fn must return one number, got the shape {weight.shape}. Return its "
+                    "sum."
+                )
+            # A negative weight has no meaning. As NaN it makes the guard skip the step.
+            return jnp.where(weight < 0, jnp.nan, lax.stop_gradient(weight))
+
+        local = lax.map(weigh, batch) if count > 1 else weigh(batch)[None]
+        return Weights(local, self.axes, equal=False)
 
     def _over_microbatches(
         self, leaves: Leaves, batch: Tree, accumulator: Accumulator
     ) -> tuple[Groups, Tree, _Byproducts]:
         """The samples of all microbatches, the last carry, and each microbatch's byproducts."""
         weights = accumulator.weights
-        inputs = _Inputs(
-            trained=list(leaves.values()),
-            fp8_state=self._local(list(fp8.state_leaves(self.params).values())),
-            probes=normalizer.probes(self.normalizers, self.axes),
-        )
+        fp8_state = self._local(OrderedDict(fp8.state_leaves(self.params)))
+        probes = normalizer.probes(self.normalizers, self.axes)
         scale = 1.0 if self.scale is None else self.scale
         # A backward pass may mix replicas, so their weights enter before it. Measured against the
         # largest, they never push fp16 past the loss scale, and equal ones are exactly 1.
@@ -143,35 +153,35 @@ class Step:
         relative_weights = divide(weights.local, largest)
         factors = divide(largest, weights.total()) / scale
 
-        def sample(carry: Tree, microbatch: Tree, place: Any) -> tuple[Groups, Tree, _Byproducts]:
-            weight = relative_weights[place]
-            forward = functools.partial(self._forward, place, scale * weight, weight)
-            trace = _trace(forward, microbatch, inputs, (self.rng, carry))
-            padding = Padding.of(microbatch, weights, place, trace)
-            loss, backward, (aux, new_carry) = jax.vjp(
-                functools.partial(forward, self.rng, carry, padding.microbatch),
-                inputs,
-                has_aux=True,
+        def sample(carry: Tree, microbatch: Tree, index: Any) -> tuple[Groups, Tree, _Byproducts]:
+            weight = relative_weights[index]
+            forward = functools.partial(self._forward, index, scale * weight, weight)
+            trace = LossTrace(
+                functools.partial(forward, fp8_state, probes), microbatch, leaves, (self.rng, carry)
             )
-            self._check_reduced(loss, leaves, trace)
-            masked_mean = () if self._is_masked_mean(trace) else None
-            self._check_pieces(microbatch, trace)
-            _check_weight(loss, weight)
+            filled, is_used = filled_if_empty(weights, index, trace)
+
+            def loss_of(leaves: Leaves, fp8_state: Leaves, probes: Any) -> Any:
+                return forward(fp8_state, probes, filled, leaves, self.rng, carry)
+
+            inputs = leaves, fp8_state, probes
+            loss, backward, (aux, new_carry) = jax.vjp(loss_of, *inputs, has_aux=True)
+            self._check(loss, weight, trace)
             seed = types.vary((scale * weight).astype(loss.dtype), types.varying(loss))
             if self.scale is None and runs_in_float16(backward, seed):
                 raise ValueError(_NEEDS_A_SCALE)
-            (slopes,) = backward(seed)
+            grads, new_fp8_state, reports = backward(seed)
 
-            grads = padding.hide([types.for_arithmetic(grad) for grad in slopes.trained])
+            grads = jax.tree.map(types.for_arithmetic, grads)
             new_carry = conform(new_carry, carry, "carry")
             if not weights.equal:
-                new_carry = select(weights.local[place] != 0, new_carry, carry)
-            is_used = jnp.asarray(True if padding.is_used is None else padding.is_used)
-            byproducts = _Byproducts(
-                loss, aux, slopes.probes, slopes.fp8_state, is_used, masked_mean
-            )
-            by_path = dict(zip(leaves, grads, strict=True))
-            return accumulator.microbatch(by_path, factors[place], place), new_carry, byproducts
+                grads = jax.tree.map(lambda x: jnp.where(is_used, x, jnp.zeros((), x.dtype)), grads)
+                new_carry = select(weights.local[index] != 0, new_carry, carry)
+            # An accumulator has to refuse such a loss.
+            needs_weights = self.accumulates and self.weight_fn is None
+            is_masked = needs_weights and trace.is_masked_mean(or_over_devices=True)
+            byproducts = _Byproducts(loss, aux, reports, new_fp8_state, is_used, is_masked)
+            return accumulator.microbatch(grads, factors[index], index), new_carry, byproducts
 
         def add_sample(running: tuple[Groups, Tree], item: tuple[Tree, Array]) -> Any:
             groups, carry = running
@@ -190,27 +200,23 @@ class Step:
 
     def _forward(
         self,
-        place: Any,
+        index: Any,
         seed: Array,
         weight: Array,
+        fp8_state: Leaves,
+        probes: Any,
+        microbatch: Tree,
+        leaves: Leaves,
         rng: Array | None,
         carry: Tree,
-        microbatch: Tree,
-        inputs: _Inputs,
     ) -> tuple[Array, tuple[Tree, Tree]]:
         """The loss, the aux and the new carry. The backward pass will start from `seed`."""
-        keywords = {}
-        if rng is not None:
-            keywords["rng"] = self._key(rng, place)
-        if carry is not None:
-            keywords["carry"] = carry
-        if self.normalizers is not None:
-            keywords["normalizers"] = normalizer.track(
-                self.normalizers, inputs.probes, seed, weight, self.axes
-            )
-        trained = dict(zip(gradients(self.trained), inputs.trained, strict=True))
-        fp8_state = dict(zip(fp8.state_leaves(self.params), inputs.fp8_state, strict=True))
-        params = fp8.joined(self.params, with_leaves(self.trained, trained), fp8_state)
+        if rng is not None and (self.axes or self.microbatches > 1):
+            # The key of a sample is the same however the replicas are mapped.
+            rng = jax.random.fold_in(rng, collectives.index(self.axes) * self.microbatches + index)
+        tracked = normalizer.track(self.normalizers, probes, seed, weight, self.axes)
+        params = fp8.joined(self.params, trees.with_leaves(self.trained, leaves), fp8_state)
+        keywords = outputs.given(rng=rng, carry=carry, normalizers=tracked)
         output = self.loss_fn(params, microbatch, **keywords)
         loss, aux, new_carry = outputs.unpack(output, self.has_aux, carry is not None)
         return types.vary(loss, self.axes), (aux, new_carry)
@@ -218,72 +224,26 @@ class Step:
     def _local(self, tree: Tree) -> Tree:
         return types.vary(types.on_mesh(tree), self.axes)
 
-    def _key(self, rng: Array, place: int | Array) -> Array:
-        """The key of one sample, which is the same however the replicas are mapped."""
-        if not self.axes and self.microbatches == 1:
-            return rng
-        return jax.random.fold_in(rng, collectives.index(self.axes) * self.microbatches + place)
-
-    def _merged_fp8_state(self, byproducts: _Byproducts, weights: slicing.Weights) -> Leaves:
-        """The largest values over all samples. A batch of weight 0 leaves the state as it was."""
-        merged = {}
-        old_state = fp8.state_leaves(self.params)
-        for (path, old), values in zip(old_state.items(), byproducts.fp8_state, strict=True):
-            shared = types.without(self.axes, types.varying(old))
-            new = outputs.largest(values, byproducts.is_used, shared)
-            merged[path] = jnp.where(weights.total() == 0, old, new)
-        return merged
-
-    def _check_reduced(self, loss: Array, leaves: Leaves, trace: LossTrace) -> None:
-        """JAX differentiates the sum of all devices' losses. Only `axis_name` makes that a mean."""
-        for path, leaf in leaves.items():
-            summed = types.without(types.varying(loss), types.varying(leaf))
-            if summed:
-                raise ValueError(
-                    f"The loss differs between the devices on {summed[0]!r} and the parameter "
-                    f"'{name_of(path)}' does not, so its gradient would be their sum. Add "
-                    f"{summed[0]!r} to axis_name, or reduce the loss over it in loss_fn."
-                )
-        unnamed = types.may_differ(loss, types.without(types.manual_axes(), self.axes))
-        for axis in unnamed:
-            if (
-                collectives.size((axis,)) > 1
-                and axis in trace.traffic.axes_that_jax_differentiates()
-            ):
-                raise ValueError(
-                    f"loss_fn exchanges values over the axis {axis!r}, which is not in axis_name, "
-                    "and each device there has a loss of its own. The gradient would be that of "
-                    f"their sum, up to {collectives.size((axis,))} times too large. Add {axis!r} "
-                    "to axis_name, and name the parameters that are split over it in "
-                    "sharded_over. Under check_vma=True, a jax.lax.pmean of the loss will do too."
-                )
-
-    @property
-    def _cutting_axes(self) -> Axes:
-        return tuple(axis for axis in self.axes if collectives.size((axis,)) > 1)
-
-    def _is_masked_mean(self, trace: LossTrace) -> bool:
-        """Whether an accumulator has to refuse this loss. If this call cuts it, that raises."""
-        if self.weight_fn is not None:
-            return False
-        is_cut = self.microbatches > 1 or self._cutting_axes
-        if is_cut and trace.is_masked_mean(or_over_devices=self.microbatches > 1):
-            raise ValueError(masked_mean_error("microbatches and devices"))
-        return self.accumulates and trace.is_masked_mean(or_over_devices=True)
-
-    def _check_pieces(self, microbatch: Tree, trace: LossTrace) -> None:
-        """Refuses noise that the batch's pieces would share, and shards that would be mixed."""
-        axes = self._cutting_axes
+    def _check(self, loss: Array, weight: Array, trace: LossTrace) -> None:
+        """Refuses a loss whose gradient would be wrong, as the batch is cut and weighed here."""
+        trace.check_reduced(loss, self.axes)
+        axes = tuple(axis for axis in self.axes if collectives.size((axis,)) > 1)
         if self.microbatches > 1 or axes:
-            trace.check_noise_differs(slicing.length(microbatch), self.microbatches, axes)
-        untyped = [
-            axis for axis in axes if axis != collectives.REPLICAS and not types.is_typed(axis)
-        ]
+            if self.weight_fn is None and trace.is_masked_mean(self.microbatches > 1):
+                raise ValueError(masked_mean_error("microbatches and devices"))
+            trace.check_noise_differs(length(trace.microbatch), self.microbatches, axes)
+        mapped = types.without(axes, [collectives.REPLICAS])
+        untyped = tuple(axis for axis in mapped if not types.is_typed(axis))
         if untyped:
-            entries = self.layout.prefix.per_leaf(self.trained)
-            paths = enumerate(gradients(self.trained))
-            trace.check_gathers(
-                {i: path for i, path in paths if entries[path] is None}, (*untyped,)
+            trace.check_gathers(self.layout.prefix.per_leaf(self.trained), untyped)
+        # A loss that several devices share has one weight.
+        unshared = types.without(types.varying(weight), types.varying(loss))
+        if unshared:
+            axis = unshared[0]
+            raise ValueError(
+                f"The loss is the same on the devices on {axis!r}, but weight_fn gives each its "
+                f"own weight. Add {axis!r} to axis_name and let loss_fn return this device's mean, "
+                "or take jax.lax.psum of the weight over that axis in weight_fn."
             )
 
 
@@ -294,44 +254,70 @@ def run_replicas(step: Step, batch: Tree, count: int) -> tuple[Shared, Tree]:
             f"replicas={count} is for plain jit: JAX cannot reduce over them inside shard_map. "
             "Drop it, name the batch's axes in axis_name, and use microbatches for more samples."
         )
-    slices = slicing.into_replicas(batch, count)
-    explicit = types.explicit_axes(slices)
+    # The slices are contiguous, as a sharded batch lies on its devices.
+    fix = f"Make replicas={count} a multiple of that number."
+    slices = jax.tree.map(lambda leaf: _fold(leaf, count, -1, fix), batch)
+    explicit = types.as_axes(jax.typeof(jax.tree.leaves(slices)[0]).sharding.spec[0])
     # A replica that lives on an Explicit axis needs the whole of every parameter.
-    params, preconditioner = map_gradients(
+    params, preconditioner = trees.map_gradients(
         lambda _, leaf: types.unsharded(leaf, explicit), (step.params, step.preconditioner)
     )
-    run = jax.vmap(
-        dataclasses.replace(step, params=params, preconditioner=preconditioner).run,
-        axis_name=collectives.REPLICAS,
-        out_axes=(None, 0),
-    )
+    replica = dataclasses.replace(step, params=params, preconditioner=preconditioner)
+    run = jax.vmap(replica.run, axis_name=collectives.REPLICAS, out_axes=(None, 0))
     with types.explicit_mesh_in_scope((slices, params)):
         shared, local_aux = run(slices)
-    grads = {
-        path: types.sharded_like(shared.grads[path], types.for_arithmetic(leaf))
-        for path, leaf in gradients(step.trained).items()
-    }
-    return shared._replace(grads=grads), jax.tree.map(lambda x: lax.collapse(x, 0, 2), local_aux)
+    grads = shared[0]
+    for path, leaf in gradients(step.trained).items():
+        grads[path] = types.sharded_like(grads[path], types.for_arithmetic(leaf))
+    return shared, jax.tree.map(lambda x: lax.collapse(x, 0, 2), local_aux)
 
 
-def _check_weight(loss: Array, weight: Array) -> None:
-    """A loss that several devices share has one weight."""
-    axes = types.without(types.varying(weight), types.varying(loss))
-    if axes:
+def length(batch: Tree) -> int | None:
+    """The number of examples, if the leaves agree on it. A batch without an axis is one example."""
+    lengths = {leaf.shape[0] for leaf in jax.tree.leaves(batch) if getattr(leaf, "shape", ())}
+    return None if len(lengths) > 1 else max(lengths, default=1)
+
+
+def check_divisible(batch: Tree, replicas: int, microbatches: int) -> None:
+    """Raises unless every leaf can be cut into equal pieces."""
+    pieces = replicas * microbatches
+    if pieces == 1:
+        return
+    asked = f"replicas={replicas} times microbatches={microbatches}"
+    shapes = {name_of(path): np.shape(x) for path, x in named_leaves(batch) if x is not None}
+    if not shapes:
         raise ValueError(
-            f"The loss is the same on the devices on {axes[0]!r}, but weight_fn gives each its own "
-            f"weight. Add {axes[0]!r} to axis_name and let loss_fn return this device's mean, or "
-            "take jax.lax.psum of the weight over that axis in weight_fn."
+            f"The batch holds no arrays to cut into {asked} pieces. Pass the examples as the "
+            "second argument."
         )
+    for name, shape in shapes.items():
+        if not shape or length(batch) is None:
+            raise ValueError(
+                f"Every leaf of the batch must start with the axis of examples, but the shapes are "
+                f"{shapes}. Pass what is not to be split as a further argument, after the batch."
+            )
+        if shape[0] % pieces or not shape[0]:
+            raise ValueError(
+                f"The batch leaf '{name}' has {shape[0]} examples here, which {asked} does not "
+                "divide. Change the count, or pad the batch and give a weight_fn."
+            )
 
 
-def _trace(
-    forward: Callable[..., Any], microbatch: Tree, inputs: _Inputs, varying: tuple[Tree, Tree]
-) -> LossTrace:
-    """The forward pass as a function of the microbatch's arrays, the weights, `rng` and `carry`."""
-
-    def of_arrays(arrays: list[Array], weights: list[Array], varying: tuple[Tree, Tree]) -> Any:
-        batch = with_array_leaves(microbatch, arrays)
-        return forward(*varying, batch, inputs._replace(trained=weights))
-
-    return LossTrace(of_arrays, array_leaves(microbatch), inputs.trained, varying)
+def _fold(leaf: Any, outer: int, inner: int, fix: str) -> Array:
+    """Splits the first axis in two, of which the outer stays sharded. One size may be -1."""
+    leaf = jnp.asarray(leaf)
+    if outer < 0:
+        outer = len(leaf) // inner
+    else:
+        inner = len(leaf) // outer
+    sharding = jax.typeof(leaf).sharding
+    first, *rest = sharding.spec
+    shape = (outer, inner, *leaf.shape[1:])
+    if first is None:
+        return leaf.reshape(shape)
+    devices = math.prod(sharding.mesh.shape[axis] for axis in types.as_axes(first))
+    if outer % devices:
+        raise ValueError(f"The batch of {leaf.shape[0]} is split over {devices} devices. {fix}")
+    return lax.reshape(
+        leaf, shape, out_sharding=sharding.update(spec=PartitionSpec(first, None, *rest))
+    )

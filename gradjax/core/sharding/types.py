@@ -213,11 +213,6 @@ def stored_like(array: Array, model: Array) -> Array:
     return array if jax.typeof(array).memory_space == space else jax.device_put(array, space)
 
 
-def explicit_axes(batch: Tree) -> Axes:
-    """The Explicit axes that split the batch's first dimension."""
-    return as_axes(jax.typeof(jax.tree.leaves(batch)[0]).sharding.spec[0])
-
-
 def explicit_mesh_in_scope(tree: Tree) -> contextlib.AbstractContextManager:
     """Puts the arrays' Explicit mesh in scope. A scan under vmap needs it there."""
     arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, Array)]
