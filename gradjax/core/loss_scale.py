@@ -11,7 +11,7 @@ from jax import Array
 from gradjax.core import checks
 from gradjax.core.numerics import as_count, counted, float32, multiply, widen
 from gradjax.core.registry import declare
-from gradjax.core.states import read, walk
+from gradjax.core.states import Node, read, walk
 from gradjax.core.trees import Scalar, Tree, map_gradients
 
 
@@ -112,13 +112,8 @@ def dynamic_loss_scale(
         512.0
     """
     checks.positive("init_scale", init_scale)
-    checks.require(
-        "scale_factor",
-        scale_factor,
-        lambda x: 1 < x < math.inf,
-        "above 1",
-        "For a fixed scale, use static_loss_scale.",
-    )
+    fix = "For a fixed scale, use static_loss_scale."
+    checks.require("scale_factor", scale_factor, lambda x: 1 < x < math.inf, "above 1", fix)
     checks.count("scale_window", scale_window)
     checks.fraction("tolerance", tolerance)
     checks.count("hysteresis", hysteresis)
@@ -129,18 +124,8 @@ def dynamic_loss_scale(
             "shrinks the scale. Pass only one of them."
         )
     checks.non_negative("min_loss_scale", min_loss_scale)
-    checks.require(
-        "max_loss_scale",
-        max_loss_scale,
-        lambda x: x > min_loss_scale,
-        f"above min_loss_scale={min_loss_scale}",
-    )
-    checks.require(
-        "init_scale",
-        init_scale,
-        lambda x: x > min_loss_scale,
-        f"above min_loss_scale={min_loss_scale}",
-    )
+    check_above_minimum("max_loss_scale", max_loss_scale, min_loss_scale)
+    check_above_minimum("init_scale", init_scale, min_loss_scale)
     if threshold is not None:
         checks.positive("threshold", threshold)
         checks.require(
@@ -238,15 +223,21 @@ def scale_growth(before: LossScale | None, after: LossScale | None) -> Scalar:
     return 1.0 if before is None or after is None else after.scale / before.scale
 
 
+def can_diverge(node: Node) -> bool:
+    """Whether the state can mark a run as diverged, as a guard and a loss scale can."""
+    return node.kind.stage == "guard" or node.is_a(LossScale)
+
+
+def check_above_minimum(name: str, scale: Scalar, minimum: float) -> None:
+    """Raises unless a scale lies above `min_loss_scale`."""
+    checks.require(name, scale, lambda x: x > minimum, f"above min_loss_scale={minimum}")
+
+
 def _start(scale: Scalar, **settings: Any) -> LossScale:
     for name, value in settings.items():
         checks.concrete(name, value)
     # The settings are static, so they must be plain Python values.
-    kinds: dict[str, Any] = {
-        "scale_window": as_count,
-        "hysteresis": as_count,
-        "keep_on_bad_loss": bool,
-    }
+    kinds: Any = {"scale_window": as_count, "hysteresis": as_count, "keep_on_bad_loss": bool}
     return LossScale(
         scale=jnp.array(scale, jnp.float32),
         hit_minimum=jnp.zeros((), bool),

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 from gradjax.core import checks
-from gradjax.core.loss_scale import LossScale
+from gradjax.core.loss_scale import LossScale, can_diverge
 from gradjax.core.sharding.types import on_host
 from gradjax.core.states import Node, outermost, read, walk
 from gradjax.core.trees import Path, Tree, name_of, shared_depth
@@ -166,7 +166,7 @@ def raise_if_diverged(state: Tree) -> None:
             one, live or restored.
     """
     checks.on_host("raise_if_diverged", state, _USE_METRICS)
-    marking = list(filter(_can_mark, walk(read(state))))
+    marking = list(filter(can_diverge, walk(read(state))))
     if not marking:
         raise ValueError(
             "state has no guard, so nothing marks divergence. Use gradjax.TrainState or "
@@ -193,13 +193,9 @@ def _is_run(node: Node) -> bool:
     return node.kind.stage not in (None, "rounding") or node.is_a(LossScale)
 
 
-def _can_mark(node: Node) -> bool:
-    return node.kind.stage == "guard" or node.is_a(LossScale)
-
-
 def _marks(node: Node) -> np.ndarray:
     """Whether each member has diverged. Its shape is that of any `vmap` or `pmap` around it."""
-    if _can_mark(node):
+    if can_diverge(node):
         return on_host(node.state.guard.diverged if node.kind.stage else node.state.hit_minimum)
     return np.zeros_like(on_host(min(jax.tree.leaves(node.source), key=np.ndim)), bool)
 
@@ -222,7 +218,7 @@ def _of_run(run: Node, home: Path, held: list[Held], history: Any, has_model: bo
     """The verdict on all members of a run. Those that agree, as replicas do, are told as one."""
     members = _marks(run).shape
     series = None if history is None else History.of(history, members)
-    is_misplaced = _can_mark(run) and any(x.is_a(optax.MultiStepsState) for x in run.outer)
+    is_misplaced = can_diverge(run) and any(x.is_a(optax.MultiStepsState) for x in run.outer)
     alike = defaultdict(list)
     for member in np.ndindex(members):
         seen = run.seen_as(functools.partial(_part_of, member))
@@ -262,7 +258,7 @@ def _of_member(run: Node, contents: Contents, history: History | None, has_model
     guard = stages.guard
     if history is not None and guard is not None:
         history = dataclasses.replace(history, calls=int(guard.attempted_steps))
-    has_diverged = any(_marks(node) for node in walk([run]) if _can_mark(node))
+    has_diverged = any(_marks(node) for node in walk([run]) if can_diverge(node))
     nonfinite = contents.not_finite()
     has_bad_weights = any(finding.kind in _OF_WEIGHTS for finding in nonfinite)
     slow = [] if history is None else trends.slow_trouble(history, stages)

@@ -59,14 +59,25 @@ def example_norms(loss_fn: Callable[..., Array]) -> Callable[..., tuple[Array, A
         rng: Array | None = None,
         normalizers: Tree = None,
     ) -> tuple[Array, Array]:
-        _check_rows(batch)
-        count = length(batch) or 0
+        count = length(batch)
+        shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(batch)]
+        if not shapes or not all(shapes) or count is None:
+            raise ValueError(
+                "Every leaf of the batch must start with the axis of examples, but the shapes are "
+                f"{shapes}. Pass what is the same for all rows as a further argument, after the "
+                "batch."
+            )
+        if types.manual_axes():
+            raise ValueError(
+                "example_norms cannot run inside shard_map or pmap, where gradients are summed over "
+                "the rows of other devices. Call it outside, on global arrays."
+            )
         scale = scale_in(state)
         share = None if scale is None else static_loss_scale(scale / max(count, 1))
 
         def of_row(item: tuple[Array, Tree]) -> tuple[Array, Array]:
-            place, row = item
-            key = None if rng is None else jax.random.fold_in(rng, place)
+            index, row = item
+            key = None if rng is None else jax.random.fold_in(rng, index)
             row = jax.tree.map(lambda leaf: leaf[None], row)
             keywords = {"state": share, "rng": key, "normalizers": normalizers}
             loss, grads, _ = grad_fn(params, row, *args, **keywords)
@@ -76,17 +87,3 @@ def example_norms(loss_fn: Callable[..., Array]) -> Callable[..., tuple[Array, A
         return lax.map(of_row, (jnp.arange(count), rows))
 
     return norms
-
-
-def _check_rows(batch: Tree) -> None:
-    shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(batch)]
-    if not shapes or not all(shapes) or length(batch) is None:
-        raise ValueError(
-            "Every leaf of the batch must start with the axis of examples, but the shapes are "
-            f"{shapes}. Pass what is the same for all rows as a further argument, after the batch."
-        )
-    if types.manual_axes():
-        raise ValueError(
-            "example_norms cannot run inside shard_map or pmap, where gradients are summed over "
-            "the rows of other devices. Call it outside, on global arrays."
-        )

@@ -4,7 +4,7 @@ A backward pass cannot write state. So two zeros go in with each normalizer, and
 bring back a sum and a count.
 """
 
-import dataclasses
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
@@ -19,7 +19,7 @@ from gradjax.core.registry import declare
 from gradjax.core.sharding import collectives, types
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.sharding.types import Axes, AxisName
-from gradjax.core.trees import Path, Scalar, Tree, is_inexact, name_of, named_leaves
+from gradjax.core.trees import Scalar, Tree, is_inexact, name_of, named_leaves
 from gradjax.training.outputs import weighted_sum
 from gradjax.transforms.ema_norm import check_options, normalizing_factor
 
@@ -148,8 +148,8 @@ def normalize_gradient(
     options = jnp.array([decay, eps, target_scale, 1 - decay], jnp.float32)
     # The axes of a vmap are out of scope in the backward pass, so their sizes are taken here.
     share = divide(normalizer.weight, collectives.psum(normalizer.weight, averaged))
-    place = _Place(averaged, split, float(x.size * collectives.size(split)))
-    return _tracked(place, x, normalizer.replace(weight=types.vary(share, axes)), options)
+    layer = _layer(averaged, split, float(x.size * collectives.size(split)))
+    return layer(x, normalizer.replace(weight=types.vary(share, axes)), options)
 
 
 def as_normalizer(square_avg: Array | Normalizer) -> Normalizer:
@@ -173,7 +173,8 @@ def track(
         seeds, weights = (zero + value.astype(zero.dtype) for value in (seed, weight))
         axes = replicas, types.varying(average), types.manual_axes()
         tracked.append(_Tracked(average, seeds, weights, total, calls, *axes))
-    return jax.tree.unflatten(jax.tree.structure(normalizers, is_leaf=_is_normalizer), tracked)
+    structure = jax.tree.structure(normalizers, is_leaf=lambda node: isinstance(node, Normalizer))
+    return jax.tree.unflatten(structure, tracked)
 
 
 def advance(
@@ -206,35 +207,14 @@ def _check_maps_inside_loss(normalizer: _Tracked, named: Axes) -> None:
             )
 
 
-def _is_normalizer(node: Any) -> bool:
-    return isinstance(node, Normalizer)
-
-
 def _averages(normalizers: Tree) -> list[Array]:
-    def average(path: Path, leaf: Any) -> Array:
+    for path, _ in named_leaves(normalizers, is_leaf=None):
         if path[-1:] != ("square_avg",):
             raise ValueError(
                 f"normalizers has the leaf '{name_of(path)}', which is no normalizer. Pass a tree "
                 "of gradjax.init_normalizer(), or the 'normalizers' collection of a Linen model."
             )
-        return jnp.asarray(leaf, jnp.float32)
-
-    return [average(*pair) for pair in named_leaves(normalizers, is_leaf=None)]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Place:
-    """Where the layer's input lies, for the backward pass.
-
-    Attributes:
-        averaged: The axes over which the squared norm is averaged.
-        split: The axes that split the input, over which the squared norm is summed.
-        size: The input's number of values, over all devices along `split`.
-    """
-
-    averaged: Axes
-    split: Axes
-    size: float
+    return [jnp.asarray(leaf, jnp.float32) for leaf in jax.tree.leaves(normalizers)]
 
 
 @jax.custom_jvp
@@ -247,39 +227,40 @@ def _refuse(primals: Any, tangents: Any) -> NoReturn:
     raise ValueError(_NOT_TRACKED)
 
 
-def _identity(place: _Place, x: Array, normalizer: _Tracked, options: Array) -> Array:
-    return x
+def _layer(averaged: Axes, split: Axes, size: float) -> Callable[[Array, _Tracked, Array], Array]:
+    """The identity whose backward pass normalizes the gradient.
 
+    Args:
+        averaged: The axes over which the squared norm is averaged.
+        split: The axes that split the input, over which the squared norm is summed.
+        size: The input's number of values, over all devices along `split`.
+    """
 
-def _forward(
-    place: _Place, x: CustomVJPPrimal, normalizer: Any, options: CustomVJPPrimal
-) -> tuple[Array, Any]:
-    if not normalizer.calls.perturbed:
-        raise ValueError(_NOT_TRACKED)
-    if not x.perturbed:
-        # No trained parameter lies before the layer, as in a critic's step on detached samples.
-        return x.value, None
-    return x.value, (jax.tree.map(lambda field: field.value, normalizer), options.value)
+    def forward(x: CustomVJPPrimal, normalizer: Any, options: CustomVJPPrimal) -> tuple[Array, Any]:
+        if not normalizer.calls.perturbed:
+            raise ValueError(_NOT_TRACKED)
+        if not x.perturbed:
+            # No trained parameter lies before the layer, as in a critic's step on detached samples.
+            return x.value, None
+        return x.value, (jax.tree.map(lambda field: field.value, normalizer), options.value)
 
+    def backward(residuals: tuple[_Tracked, Array] | None, cotangent: Any) -> tuple[Any, Any, None]:
+        if residuals is None or isinstance(cotangent, SymbolicZero):
+            return None, None, None
+        normalizer, options = residuals
+        decay, eps, target_scale, rate = options
+        true_gradient = multiply(widen(cotangent), divide(1.0, normalizer.seed))
+        square = size * measure({(): true_gradient}, {(): split}).square()
+        square = weighted_sum(square[None], normalizer.weight[None], averaged)
+        average = decay * normalizer.square_avg + rate * square
 
-def _backward(
-    place: _Place, residuals: tuple[_Tracked, Array] | None, cotangent: Any
-) -> tuple[Any, Any, None]:
-    if residuals is None or isinstance(cotangent, SymbolicZero):
-        return None, None, None
-    normalizer, options = residuals
-    decay, eps, target_scale, rate = options
-    true_gradient = multiply(widen(cotangent), divide(1.0, normalizer.seed))
-    square = place.size * measure({(): true_gradient}, {(): place.split}).square()
-    square = weighted_sum(square[None], normalizer.weight[None], place.averaged)
-    average = decay * normalizer.square_avg + rate * square
+        zeros = jax.tree.map(jnp.zeros_like, normalizer)
+        # Under vmap JAX would not add up a constant count, so it is made to depend on the average.
+        count = jnp.where(jnp.isfinite(average), 1.0, jnp.nan)
+        report = zeros.replace(total=zeros.total + average, calls=zeros.calls + count)
+        factor = normalizing_factor(root(average), eps, target_scale)
+        return multiply(cotangent, factor), report, None
 
-    zeros = jax.tree.map(jnp.zeros_like, normalizer)
-    # Under vmap JAX would not add up a constant count, so it is made to depend on the average.
-    count = jnp.where(jnp.isfinite(average), 1.0, jnp.nan)
-    report = zeros.replace(total=zeros.total + average, calls=zeros.calls + count)
-    return multiply(cotangent, normalizing_factor(root(average), eps, target_scale)), report, None
-
-
-_tracked = jax.custom_vjp(_identity, nondiff_argnums=(0,))
-_tracked.defvjp(_forward, _backward, symbolic_zeros=True)
+    layer = jax.custom_vjp(lambda x, normalizer, options: x)
+    layer.defvjp(forward, backward, symbolic_zeros=True)
+    return layer

@@ -5,9 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 
 from gradjax.core import checks, fp8
-from gradjax.core.loss_scale import LossScale
+from gradjax.core.loss_scale import LossScale, can_diverge, check_above_minimum
 from gradjax.core.registry import saved_fields
-from gradjax.core.states import Node, find, outermost, read, walk, with_arrays
+from gradjax.core.states import find, outermost, read, walk, with_arrays
 from gradjax.core.trees import Leaves, Scalar, Tree, shared_depth
 from gradjax.pipeline.guard import GuardState
 from gradjax.training.fp8_state import scaled_leaves
@@ -33,37 +33,38 @@ def reset_guard(state: Tree, *, scale: Scalar | None = None) -> Tree:
         >>> bool(fallen.hit_minimum), bool(reset.hit_minimum), float(reset.scale)
         (True, False, 1024.0)
     """
-    arrays = {
-        (*node.path, field): jnp.full_like(getattr(node.state, field), value)
-        for node in walk(read(state))
-        for field, value in _cleared_fields(node, scale).items()
-    }
+    arrays = {}
+    for node in walk(read(state)):
+        cleared: dict[str, Any] = {}
+        if node.is_a(GuardState):
+            cleared = {"diverged": False, "consecutive_skips": 0}
+        elif node.is_a(LossScale) and scale is None:
+            cleared = {"hit_minimum": False}
+        elif node.is_a(LossScale):
+            cleared = dict.fromkeys(saved_fields(LossScale), 0) | {"scale": scale}
+        for field, value in cleared.items():
+            arrays[(*node.path, field)] = jnp.full_like(getattr(node.state, field), value)
     if not arrays:
         raise ValueError(
             "state has no guard to reset. Pass the TrainState, or the state of "
             "gradjax.skip_nonfinite."
         )
     if scale is not None:
-        _check_scale(scale, find(state, LossScale))
+        minimums = [loss_scale.min_loss_scale or 0 for loss_scale in find(state, LossScale)]
+        if not minimums:
+            raise ValueError(
+                f"scale={scale!r} was given, but state has no loss scale. To add one, build a "
+                "fresh state with loss_scale= and use gradjax.adopt."
+            )
+        checks.positive("scale", scale)
+        check_above_minimum("scale", scale, max(minimums))
         arrays |= _fp8_state_in(scale, state)
     return with_arrays(state, arrays)
 
 
-def _cleared_fields(node: Node, scale: Scalar | None) -> dict[str, Any]:
-    if node.is_a(GuardState):
-        return {"diverged": False, "consecutive_skips": 0}
-    if not node.is_a(LossScale):
-        return {}
-    if scale is None:
-        return {"hit_minimum": False}
-    return dict.fromkeys(saved_fields(LossScale), 0) | {"scale": scale}
-
-
 def _fp8_state_in(scale: Scalar, state: Tree) -> Leaves:
     """The fp8 leaves that follow a loss scale, each moved out of that of the nearest run."""
-    runs = list(
-        outermost(read(state), lambda node: node.kind.stage == "guard" or node.is_a(LossScale))
-    )
+    runs = list(outermost(read(state), can_diverge))
     if any(run.is_a(LossScale) for run in runs):
         # The loop keeps a loss scale of its own, which may serve a guard that has none.
         runs = [run for run in runs if find(run.source, LossScale)]
@@ -80,14 +81,3 @@ def _fp8_state_in(scale: Scalar, state: Tree) -> Leaves:
         if scales:
             moved[path] = fp8.rescaled(leaf, scale / scales[0])
     return moved
-
-
-def _check_scale(scale: Scalar, loss_scales: list[LossScale]) -> None:
-    if not loss_scales:
-        raise ValueError(
-            f"scale={scale!r} was given, but state has no loss scale. To add one, build a fresh "
-            "state with loss_scale= and use gradjax.adopt."
-        )
-    checks.positive("scale", scale)
-    minimum = max(loss_scale.min_loss_scale or 0 for loss_scale in loss_scales)
-    checks.require("scale", scale, lambda x: x > minimum, f"above min_loss_scale={minimum}")
