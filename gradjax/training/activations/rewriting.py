@@ -67,25 +67,22 @@ class Rewriter:
     ) -> tuple[list[Any], ByTap]:
         """The outputs of a jaxpr, and the measurements of its forward pass."""
         measurements: ByTap = {}
+        rules: Any = {"scan": self._scan, "cond": self._cond, "shard_map": self._shard_map}
+        for name in jaxprs.CALLS:
+            rules[name] = self._custom_call if name.startswith("custom_") else self._call
 
         def run_equation(equation: Any, operands: list[Any]) -> list[Any]:
             site = (*outer, id(equation))
             if site not in self._inside:
                 return jaxprs.apply(equation, operands)
             own = {i: _on_this_mesh(probes[i]) for i in self._inside[site] if i in probes}
-            results, measured = self._rule_for(equation)(equation, operands, own, site)
+            rule = rules.get(name_of(equation), self._tap)
+            results, measured = rule(equation, operands, own, site)
             measurements.update(measured)
             return results
 
         outputs = jaxprs.evaluate(jaxpr, inputs, run_equation)
         return outputs, jax.tree.map(_on_this_mesh, measurements)
-
-    def _rule_for(self, equation: Any) -> Any:
-        name = name_of(equation)
-        if name in jaxprs.CALLS:
-            return self._custom_call if name.startswith("custom_") else self._call
-        rules = {"scan": self._scan, "cond": self._cond, "shard_map": self._shard_map}
-        return rules.get(name, self._tap)
 
     def _tap(self, equation: Any, operands: list[Any], probes: ByTap, site: Any) -> Any:
         (place,) = self._inside[site]

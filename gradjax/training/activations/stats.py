@@ -17,13 +17,8 @@ from gradjax.core.numerics import LARGEST_FLOAT16, divide, float32
 from gradjax.core.sharding import collectives, types
 from gradjax.core.trees import Tree, name_of, named_leaves
 from gradjax.training import normalizer, outputs
-from gradjax.training.activations.rewriting import (
-    ByTap,
-    Rewriter,
-    loops_in,
-    over_devices,
-    probe_for,
-)
+from gradjax.training.activations import rewriting
+from gradjax.training.activations.rewriting import ByTap, loops_in, over_devices
 from gradjax.training.activations.taps import DATA, Tap, Taps, Weight
 from gradjax.training.gradients import check_params
 
@@ -118,17 +113,29 @@ def _figures(
 
     def loss_of(reports: Any) -> Array:
         batch, args, rng = data
-        keywords = {"rng": rng, "carry": carry, "normalizers": normalizers}
-        if normalizers is not None:
-            keywords["normalizers"] = normalizer.track(
-                normalizers, reports, scale, float32(1), axes
-            )
-        given = {name: value for name, value in keywords.items() if value is not None}
-        return outputs.unpack(loss_fn(params, batch, *args, **given), has_aux, carry is not None)[0]
+        tracked = normalizer.track(normalizers, reports, scale, float32(1), axes)
+        keywords = outputs.given(rng=rng, carry=carry, normalizers=tracked)
+        output = loss_fn(params, batch, *args, **keywords)
+        return outputs.unpack(output, has_aux, carry is not None)[0]
 
     # A normalizing layer works only if these are differentiated.
     reports = normalizer.probes(normalizers, axes)
-    closed, found = _traced(loss_of, reports, params, data)
+    # The jaxpr closes over the parameters and the data.
+    try:
+        closed = jax.make_jaxpr(loss_of)(reports)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        raise ValueError(
+            "activation_stats must trace loss_fn, as jit does, and that failed with "
+            f"{type(error).__name__}. Take float(), NumPy and `if` on arrays out of it."
+        ) from error
+
+    marks = {id(leaf): DATA for leaf in jax.tree.leaves(data) if _is_array(leaf)}
+    # A loss that is given no data closes over it.
+    unknown = NO_MARKS if marks else DATA
+    for path, leaf in named_leaves(params):
+        if _is_array(leaf):
+            marks[id(leaf)] = frozenset({Weight(path, leaf.size)})
+    found = Taps(closed.jaxpr, [marks.get(id(x), unknown) for x in closed.consts])
     taps = found.visible()
     if not taps:
         raise ValueError(
@@ -139,11 +146,13 @@ def _figures(
         )
 
     def run(probes: ByTap, reports: Any) -> tuple[Array, ByTap]:
-        (loss,), measurements = Rewriter(taps).run(closed, jax.tree.leaves(reports), probes)
+        (loss,), measurements = rewriting.Rewriter(taps).run(
+            closed, jax.tree.leaves(reports), probes
+        )
         return loss, measurements
 
     probed = [place for place, tap in enumerate(taps) if backward and found.has_gradient(tap)]
-    probes = {place: probe_for(taps[place]) for place in probed}
+    probes = {place: rewriting.probe_for(taps[place]) for place in probed}
     slopes: ByTap = {}
     if probes:
         loss, pull_back, measurements = jax.vjp(run, probes, reports, has_aux=True)
@@ -154,24 +163,6 @@ def _figures(
     if axes:
         measurements, slopes = jax.tree.map(lambda x: over_devices(x, axes), (measurements, slopes))
     return _by_weight(taps, measurements, slopes, unit)
-
-
-def _traced(loss_of: Any, reports: Any, params: Tree, data: Tree) -> tuple[Any, Taps]:
-    """The loss as a jaxpr that closes over the parameters and the data, and its taps."""
-    try:
-        closed = jax.make_jaxpr(loss_of)(reports)
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-        raise ValueError(
-            "activation_stats must trace loss_fn, as jit does, and that failed with "
-            f"{type(error).__name__}. Take float(), NumPy and `if` on arrays out of it."
-        ) from error
-    marks = {id(leaf): DATA for leaf in jax.tree.leaves(data) if _is_array(leaf)}
-    # A loss that is given no data closes over it.
-    unknown = NO_MARKS if marks else DATA
-    for path, leaf in named_leaves(params):
-        if _is_array(leaf):
-            marks[id(leaf)] = frozenset({Weight(path, leaf.size)})
-    return closed, Taps(closed.jaxpr, [marks.get(id(x), unknown) for x in closed.consts])
 
 
 def _by_weight(
@@ -185,7 +176,13 @@ def _by_weight(
         uses[tap.weight.path, layers, tap.is_attention].append(place)
 
     def merged(measurements: ByTap, places: list[int]) -> list[Array]:
-        parts = [_by_layer(taps[i], measurements[i], measurements is backward) for i in places]
+        parts = []
+        for index in places:
+            # The axes of layers come first, and one axis holds all other repetitions.
+            loops = loops_in(taps[index].scope, with_maps=measurements is backward)
+            axes = [axis for axis, loop in enumerate(loops) if loop in taps[index].weight.scans]
+            moved = jnp.moveaxis(measurements[index], axes, range(len(axes)))
+            parts.append(moved.reshape(*moved.shape[: len(axes)], -1, 3))
         together = jnp.concatenate(parts, axis=-2)
         return [together[..., 0].max(-1), together[..., 1].sum(-1), together[..., 2].sum(-1)]
 
@@ -210,11 +207,3 @@ def _by_weight(
         names = [name_of((*path, *map(str, layer))) for layer in np.ndindex(layers)]
         figures |= {tuple(f"{key}/{name}" for name in names): own[key] for key in own}
     return figures
-
-
-def _by_layer(tap: Tap, measurements: Array, with_maps: bool) -> Array:
-    """The measurements with the axes of layers first, and one axis for all other repetitions."""
-    loops = list(loops_in(tap.scope, with_maps))
-    axes = [axis for axis, loop in enumerate(loops) if loop in tap.weight.scans]
-    moved = jnp.moveaxis(measurements, axes, range(len(axes)))
-    return moved.reshape(*moved.shape[: len(axes)], -1, 3)

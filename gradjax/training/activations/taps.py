@@ -20,16 +20,14 @@ _PRODUCTS = {"dot_general", "conv_general_dilated", "ragged_dot", "ragged_dot_ge
 _SUMS_OVER_DEVICES = {"psum", "psum_invariant", "reduce_scatter"}
 _TAKE_A_PART = {"slice", "dynamic_slice", "gather", "rev", "split", "concatenate", "pad"}
 _CASTS = {"convert_element_type", "pvary", "sharding_constraint", "reshard", "name"}
-# What the maximum of a softmax's rows may pass through before it is subtracted.
-_KEEP_A_MAXIMUM = {
-    *_CASTS,
-    "max",
-    "pmax",
-    "select_n",
-    "stop_gradient",
-    "broadcast_in_dim",
-    "reshape",
+# What each `_Step` may pass through. A maximum of a softmax's rows does so before it is subtracted.
+_KEEP_A_STEP = {
+    "product": _CASTS,
+    "maximum": _CASTS | {"max", "pmax", "select_n", "stop_gradient", "broadcast_in_dim", "reshape"},
+    "difference": _CASTS | {"select_n"},
 }
+# These may apply a weight where no measurement can follow, as may custom calls and callbacks.
+_OPAQUE = {"while", "ffi_call", "pallas_call"}
 # `rewriting.py` can bring measurements out of these.
 _TRANSPARENT = {*jaxprs.CALLS, "scan", "cond", "shard_map"}
 
@@ -145,7 +143,7 @@ class Taps:
         if name in ("gather", "dynamic_slice") and weights[0]:
             is_lookup = _takes_rows(equation) and (name == "gather" or marks >= DATA)
             return tapped(_main(weights[0])) if is_lookup else _of_weights(name, operands[0])
-        if _is_opaque(equation):
+        if name in _OPAQUE or name.startswith("custom_") or "callback" in name:
             self._hidden.update(weight.path for own in weights for weight in own)
         if not marks >= DATA:
             return _of_weights(name, marks)
@@ -162,9 +160,16 @@ class Taps:
                 self._found[step.tap.site] = step.tap
         passed = DATA | {mark for mark in marks if isinstance(mark, _After)}
         passed |= _moved_logits(equation, marks)
-        return (
-            passed | _next_steps(name, steps, operands) | _row_maxima(equation, marks, site, scope)
-        )
+        if name == "reduce_max":
+            # A maximum over keys becomes a tap once it is subtracted before an `exp`.
+            logits = [mark for mark in marks if isinstance(mark, _Logits)]
+            key = _main(mark.key for mark in logits if mark.axis in equation.params["axes"])
+            if key:
+                return passed | {_Step("maximum", Tap(site, key, True, equation, scope))}
+        if name == "sub":
+            maxima = [step for step in steps if step.name == "maximum" and step in operands[1]]
+            return passed | {_Step("difference", step.tap) for step in maxima}
+        return passed | {step for step in steps if name in _KEEP_A_STEP[step.name]}
 
 
 def _weights_in(marks: Marks) -> list[Weight]:
@@ -206,16 +211,6 @@ def _is_plain(equation: Any) -> bool:
     return all(jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize > 1 for dtype in dtypes)
 
 
-def _is_opaque(equation: Any) -> bool:
-    """Whether the operation may apply a weight where no measurement can follow."""
-    name = name_of(equation)
-    return (
-        name in ("while", "ffi_call", "pallas_call")
-        or name.startswith("custom_")
-        or "callback" in name
-    )
-
-
 def _logits_of(equation: Any, operands: list[Marks]) -> set[_Logits]:
     """Either operand of a product may turn out to be the keys."""
     if name_of(equation) != "dot_general":
@@ -247,20 +242,3 @@ def _moved_logits(equation: Any, marks: Marks) -> set[_Logits]:
     else:
         axes = {axis: axis for axis in range(len(after))} if len(before) == len(after) else {}
     return {_Logits(mark.key, axes[mark.axis]) for mark in logits if mark.axis in axes}
-
-
-def _row_maxima(equation: Any, marks: Marks, site: tuple[int, ...], scope: Scope) -> set[_Step]:
-    """A maximum over keys becomes a tap once it is subtracted before an `exp`."""
-    if name_of(equation) != "reduce_max":
-        return set()
-    logits = [mark for mark in marks if isinstance(mark, _Logits)]
-    key = _main(mark.key for mark in logits if mark.axis in equation.params["axes"])
-    return {_Step("maximum", Tap(site, key, True, equation, scope))} if key else set()
-
-
-def _next_steps(name: str, steps: list[_Step], operands: list[Marks]) -> set[_Step]:
-    if name == "sub":
-        maxima = [step for step in steps if step.name == "maximum" and step in operands[1]]
-        return {_Step("difference", step.tap) for step in maxima}
-    passing = {"product": _CASTS, "maximum": _KEEP_A_MAXIMUM, "difference": {*_CASTS, "select_n"}}
-    return {step for step in steps if name in passing[step.name]}
