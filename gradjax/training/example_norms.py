@@ -69,8 +69,8 @@ def example_norms(loss_fn: Callable[..., Array]) -> Callable[..., tuple[Array, A
             )
         if types.manual_axes():
             raise ValueError(
-                "example_norms cannot run inside shard_map or pmap, where gradients are summed over "
-                "the rows of other devices. Call it outside, on global arrays."
+                "example_norms cannot run inside shard_map or pmap, where gradients are summed "
+                "over the rows of other devices. Call it outside, on global arrays."
             )
         scale = scale_in(state)
         share = None if scale is None else static_loss_scale(scale / max(count, 1))
