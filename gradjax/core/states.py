@@ -54,10 +54,6 @@ class Node:
         """Whether it sees only some of the parameters, as in a partition."""
         return any(outer.is_a(optax.MaskedState) for outer in self.outer)
 
-    def seen_as(self, view: Callable[[Any], Any]) -> "Node":
-        """The same node, in whose states `view` is applied to each small array."""
-        return read(self.source, path=self.path, view=view)[0]
-
     def is_a(self, cls: Any) -> bool:
         """Whether the state is of that class, or was restored from one with its fields."""
         own = self.kind.cls if isinstance(self.source, Mapping) else type(self.source)

@@ -16,8 +16,8 @@ from gradjax.core.states import Node, outermost, read, walk
 from gradjax.core.trees import Path, Tree, name_of, shared_depth
 from gradjax.pipeline.guard import LOSS_FINITE, GuardState
 from gradjax.pipeline.pipeline import Stages, pipelines_in
-from gradjax.reporting import trends
-from gradjax.reporting.contents import Contents, Held, Role, held_in
+from gradjax.reporting import contents, trends
+from gradjax.reporting.contents import Held, Role
 from gradjax.reporting.finding import Finding
 from gradjax.reporting.history import History
 from gradjax.reporting.incidents import ROUTINE, incidents_of
@@ -115,14 +115,15 @@ def explain(state: Tree, *, history: Any = None) -> str:
 def _of_state(state: Tree, history: Any) -> _Verdict:
     nodes = read(state)
     runs = list(outermost(nodes, _is_run))
-    held = held_in(state, nodes)
+    held = contents.held_in(state, nodes)
+    has_model = any(own.role is not Role.MOMENT for own in held)
     if len(runs) == 1:
-        return _of_run(runs[0], (), held, history, has_model=_has_model(held))
+        return _of_run(runs[0], (), held, history, has_model)
 
     # A history, and a model that lies in no run's home, could belong to any of the runs.
     homes = [_home_of(run, runs) for run in runs]
     apart = [own for own in held if not any(_lies_in(own, home) for home in homes)]
-    general = Contents(apart, [], (), (), ()).not_finite()
+    general = contents.not_finite(contents.by_member(apart, ())[()], pipelines=[], home=())
     if history is not None:
         series = History.of(history)
         general += trends.slow_trouble(series, Stages()) + trends.lost_losses(series)
@@ -133,16 +134,12 @@ def _of_state(state: Tree, history: Any) -> _Verdict:
             "state holds nothing that drops steps, so there is nothing to explain. Use "
             "gradjax.TrainState, gradjax.skip_nonfinite or gradjax.skip_spikes."
         )
-    verdicts = {
-        name_of(home): _of_run(
-            run, home, [x for x in held if _lies_in(x, home)], None, _has_model(held)
-        )
-        for run, home in zip(runs, homes, strict=True)
-    }
-    troubled = sorted(
-        (name for name in verdicts if verdicts[name].gravity),
-        key=lambda name: -verdicts[name].gravity,
-    )
+    verdicts = {}
+    for run, home in zip(runs, homes, strict=True):
+        at_home = [own for own in held if _lies_in(own, home)]
+        verdicts[name_of(home)] = _of_run(run, home, at_home, None, has_model)
+    troubled = [name for name, verdict in verdicts.items() if verdict.gravity]
+    troubled.sort(key=lambda name: -verdicts[name].gravity)
     texts = [finding.text for finding in general]
     if not troubled:
         routine = [f"In {name}: {x.text}" for name, x in verdicts.items() if x.text != _ALL_APPLIED]
@@ -151,9 +148,8 @@ def _of_state(state: Tree, history: Any) -> _Verdict:
     found = general + [finding for name in troubled for finding in sections[name].findings]
     texts = [f"The trouble is in {' and '.join(troubled)}.", *texts]
     texts += [section.text for section in sections.values()]
-    return _Verdict(
-        tuple(sorted(found, key=lambda own: own.kind not in _FATAL)), "\n\n".join(texts)
-    )
+    found.sort(key=lambda own: own.kind not in _FATAL)
+    return _Verdict(tuple(found), "\n\n".join(texts))
 
 
 def raise_if_diverged(state: Tree) -> None:
@@ -210,21 +206,16 @@ def _lies_in(held: Held, home: Path) -> bool:
     return held.path[: len(home)] == home
 
 
-def _has_model(held: list[Held]) -> bool:
-    return any(own.role is not Role.MOMENT for own in held)
-
-
 def _of_run(run: Node, home: Path, held: list[Held], history: Any, has_model: bool) -> _Verdict:
     """The verdict on all members of a run. Those that agree, as replicas do, are told as one."""
     members = _marks(run).shape
     series = None if history is None else History.of(history, members)
     is_misplaced = can_diverge(run) and any(x.is_a(optax.MultiStepsState) for x in run.outer)
     alike = defaultdict(list)
-    for member in np.ndindex(members):
-        seen = run.seen_as(functools.partial(_part_of, member))
-        contents = Contents(held, [seen], home, members, member)
+    for member, own_held in contents.by_member(held, members).items():
+        seen = read(run.source, path=run.path, view=functools.partial(_part_of, member))[0]
         own_series = series and dataclasses.replace(series, member=member)
-        verdict = _of_member(seen, contents, own_series, has_model)
+        verdict = _of_member(seen, home, own_held, own_series, has_model)
         if verdict.gravity and is_misplaced:
             verdict = verdict.headed(_INSIDE_MULTI_STEPS)
         alike[verdict].append(member)
@@ -250,7 +241,9 @@ def _named(members: list[tuple[int, ...]]) -> str:
     return f"member{'s' * (len(members) > 1)} {', '.join(indices)}"
 
 
-def _of_member(run: Node, contents: Contents, history: History | None, has_model: bool) -> _Verdict:
+def _of_member(
+    run: Node, home: Path, held: list[Held], history: History | None, has_model: bool
+) -> _Verdict:
     pipelines = list(pipelines_in([run]))
     stages = next((state for state in pipelines if state.guard), next(iter(pipelines), Stages()))
     loss_scale = next((node.state for node in walk([run]) if node.is_a(LossScale)), None)
@@ -259,7 +252,7 @@ def _of_member(run: Node, contents: Contents, history: History | None, has_model
     if history is not None and guard is not None:
         history = dataclasses.replace(history, calls=int(guard.attempted_steps))
     has_diverged = any(_marks(node) for node in walk([run]) if can_diverge(node))
-    nonfinite = contents.not_finite()
+    nonfinite = contents.not_finite(held, pipelines, home)
     has_bad_weights = any(finding.kind in _OF_WEIGHTS for finding in nonfinite)
     slow = [] if history is None else trends.slow_trouble(history, stages)
     incidents = [incident for state in pipelines for incident in incidents_of(state, history)]
@@ -270,7 +263,7 @@ def _of_member(run: Node, contents: Contents, history: History | None, has_model
 
     found = [_divergence(stages)] if has_diverged else []
     found += nonfinite + slow + ([] if history is None else trends.lost_losses(history))
-    found += incidents + contents.standing_still() + _on_the_scale(guard, loss_scale)
+    found += incidents + contents.standing_still(held, run, home) + _on_the_scale(guard, loss_scale)
     lines = [finding.text for finding in found] or [_ALL_APPLIED]
     has_bad_forward_pass = (
         guard and guard.skipped_steps and guard.last_overflow.overflow_loss != LOSS_FINITE
