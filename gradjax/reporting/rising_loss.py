@@ -8,8 +8,6 @@ has risen if its latest levels all lie above its best by more than each of these
 - and what the levels themselves have done elsewhere and then undone, which covers slow noise.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from gradjax.reporting.finding import Finding
@@ -31,38 +29,6 @@ _MOST_GROUPS = 4
 _MOST_ROWS = 500
 
 
-class _Blocks(NamedTuple):
-    """A series in blocks, of which the last ends with it.
-
-    Attributes:
-        starts: Each block's first row.
-        errors: The standard error of each level.
-    """
-
-    starts: np.ndarray
-    levels: np.ndarray
-    errors: np.ndarray
-
-    @classmethod
-    def of(cls, values: np.ndarray, rows: np.ndarray) -> "_Blocks":
-        size = int(np.clip(len(rows) // _BLOCKS, _SHORTEST_BLOCK, _LONGEST_BLOCK))
-        blocks = rows[len(rows) % size :].reshape(-1, size)
-        # A median would jump between two tasks that the batches come from at random.
-        outliers = -(-size // 10)
-        bounds = np.sort(values[blocks])[:, [outliers, -1 - outliers]]
-        clipped = np.clip(values[blocks], bounds[:, :1], bounds[:, 1:])
-        # Differences between neighbours show the noise, and not the trend.
-        errors = np.median(abs(np.diff(values[blocks])), axis=1)
-        errors = np.maximum(errors, np.sqrt(np.mean(np.diff(clipped) ** 2, axis=1) / 2))
-        return cls(blocks[:, 0], clipped.mean(1), errors / np.sqrt(size))
-
-    def rows_of(self, history: History, first: int, last: int) -> History:
-        """The history of the blocks from `first` to `last`, thinned out if it is long."""
-        stop = [*self.starts[1:], len(history.rows)][last]
-        stride = -((self.starts[first] - stop) // _MOST_ROWS)
-        return history.between(self.starts[first], stop, stride)
-
-
 def subject(key: str) -> str:
     """How a sentence starts that is about the loss under this key."""
     return "The loss" if key == "loss" else f"The loss '{key}'"
@@ -76,10 +42,9 @@ def rising_loss(history: History, key: str) -> Finding | None:
     rows = np.flatnonzero(is_given & history.is_current & ~history.overflows)
     if len(rows) < (LASTING + 1) * _SHORTEST_BLOCK:
         return None
-    blocks = _Blocks.of(losses, rows)
-    levels = blocks.levels
+    starts, levels, errors = _in_blocks(losses, rows)
     best = int(levels.argmin())
-    noise = _noise(blocks, best)
+    noise = _noise(levels, errors, best)
     fall = levels[: best + 1].max() - levels[best]
     margin = max(_LEAST_RISE * abs(levels[best]), _JITTER * fall, noise)
     if levels[-LASTING:].min() <= levels[best] + margin or abs(levels[0]) < _NEARLY_ZERO:
@@ -91,13 +56,15 @@ def rising_loss(history: History, key: str) -> Finding | None:
     is_low = levels <= levels[best] + max(min(0.05 * (now - levels[best]), margin), 0.6 * noise)
     first = int(np.flatnonzero(is_low)[-1] + 1)
     halfway = first + int(np.argmax(levels[first:] >= (now + levels[best]) / 2))
-    start = int(blocks.starts[first])
+    start = int(starts[first])
+
+    def blocks(first: int, last: int) -> History:
+        """The history of the blocks from `first` to `last`, thinned out if it is long."""
+        stop = [*starts[1:], len(history.rows)][last]
+        return history.between(starts[first], stop, -((starts[first] - stop) // _MOST_ROWS))
+
     # What has grown by the time of half the rise is a suspect. Later, everything grows.
-    groups, growth = _growth(
-        before=blocks.rows_of(history, best, best),
-        rise=blocks.rows_of(history, first - 1, halfway),
-        now=blocks.rows_of(history, -1, -1),
-    )
+    groups, growth = _growth(blocks(best, best), blocks(first - 1, halfway), blocks(-1, -1))
     text = (
         f"{subject(key)} began to rise at about {history.when(start)}, and has stayed "
         f"well above its best: it is {now:.3g}, and was {levels[best]:.3g}.\n{growth}"
@@ -111,16 +78,29 @@ def rising_loss(history: History, key: str) -> Finding | None:
     return Finding("rising_loss", history.step_at(start), groups, text)
 
 
-def _noise(blocks: _Blocks, best: int) -> float:
+def _in_blocks(values: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each block's first row, its level, and the standard error of that. The last ends the rows."""
+    size = int(np.clip(len(rows) // _BLOCKS, _SHORTEST_BLOCK, _LONGEST_BLOCK))
+    blocks = rows[len(rows) % size :].reshape(-1, size)
+    # A median would jump between two tasks that the batches come from at random.
+    outliers = -(-size // 10)
+    bounds = np.sort(values[blocks])[:, [outliers, -1 - outliers]]
+    clipped = np.clip(values[blocks], bounds[:, :1], bounds[:, 1:])
+    # Differences between neighbours show the noise, and not the trend.
+    errors = np.median(abs(np.diff(values[blocks])), axis=1)
+    errors = np.maximum(errors, np.sqrt(np.mean(np.diff(clipped) ** 2, axis=1) / 2))
+    return blocks[:, 0], clipped.mean(1), errors / np.sqrt(size)
+
+
+def _noise(levels: np.ndarray, errors: np.ndarray, best: int) -> float:
     """How far above its best level a loss may lie by chance."""
-    levels = blocks.levels
     near_best = slice(max(best - LASTING, 0), max(best, LASTING) + 1)
     # The lowest level so far on the way down, and the lowest still to come on the way up.
     lows = np.minimum.accumulate(levels[:best]), np.minimum.accumulate(levels[best:][::-1])[::-1]
     floor = np.concatenate(lows)
     # Noise grows with a positive loss, and a great rise must not hide in its own.
     scale = levels[best] / floor if levels[best] > 0 else np.ones_like(floor)
-    errors = blocks.errors * scale
+    errors = errors * scale
     error = max(np.median(errors[near_best]), np.median(errors[near_best.start :]))
     excursion = np.quantile((levels - floor) * scale, 0.75)
     return float(max(_STANDARD_ERRORS * error, _EXCURSIONS * excursion))
