@@ -39,10 +39,15 @@ def manual_axes() -> Axes:
     return tuple(jax.sharding.get_abstract_mesh().manual_axes)
 
 
+def meshes_of(tree: Tree) -> list[jax.sharding.AbstractMesh]:
+    """The mesh in scope, and then that of each array. Any of them may be empty."""
+    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, Array)]
+    return [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
+
+
 def has_explicit_axes(*arrays: Array) -> bool:
     """Whether the mesh in scope, or that of any of the arrays, has an Explicit axis."""
-    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
-    return any(mesh.explicit_axes for mesh in meshes)
+    return any(mesh.explicit_axes for mesh in meshes_of(arrays))
 
 
 def is_bound(axis: str) -> bool:
@@ -63,8 +68,7 @@ def mapped(axes: Axes, subject: str, arrays: Tree = ()) -> Axes:
     unbound = tuple(axis for axis in axes if not is_bound(axis))
     if not unbound:
         return axes
-    meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays) if isinstance(x, Array)]
-    known = union(jax.sharding.get_abstract_mesh().axis_names, *(m.axis_names for m in meshes))
+    known = union(*(mesh.axis_names for mesh in meshes_of(arrays)))
     unknown = without(unbound, known)
     if unknown:
         raise ValueError(
@@ -215,10 +219,9 @@ def stored_like(array: Array, model: Array) -> Array:
 
 def explicit_mesh_in_scope(tree: Tree) -> contextlib.AbstractContextManager:
     """Puts the arrays' Explicit mesh in scope. A scan under vmap needs it there."""
-    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, Array)]
-    meshes = [jax.typeof(array).sharding.mesh for array in arrays]
+    in_scope, *meshes = meshes_of(tree)
     explicit = [mesh for mesh in meshes if mesh.explicit_axes]
-    if explicit and jax.sharding.get_abstract_mesh().empty:
+    if explicit and in_scope.empty:
         return jax.sharding.use_abstract_mesh(explicit[0])
     return contextlib.nullcontext()
 
