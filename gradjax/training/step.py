@@ -144,8 +144,9 @@ class Step:
     ) -> tuple[Groups, Tree, _Byproducts]:
         """The samples of all microbatches, the last carry, and each microbatch's byproducts."""
         weights = accumulator.weights
-        fp8_state = self._local(OrderedDict(fp8.state_leaves(self.params)))
-        probes = normalizer.probes(self.normalizers, self.axes)
+        # The "gradients" of these two are the new fp8 state and the reports of the normalizers.
+        old_fp8_state = self._local(OrderedDict(fp8.state_leaves(self.params)))
+        reporters = old_fp8_state, normalizer.probes(self.normalizers, self.axes)
         scale = 1.0 if self.scale is None else self.scale
         # A backward pass may mix replicas, so their weights enter before it. Measured against the
         # largest, they never push fp16 past the loss scale, and equal ones are exactly 1.
@@ -155,22 +156,32 @@ class Step:
 
         def sample(carry: Tree, microbatch: Tree, index: Any) -> tuple[Groups, Tree, _Byproducts]:
             weight = relative_weights[index]
-            forward = functools.partial(self._forward, index, scale * weight, weight)
-            trace = LossTrace(
-                functools.partial(forward, fp8_state, probes), microbatch, leaves, (self.rng, carry)
-            )
+            seed = scale * weight
+
+            def forward(batch: Tree, rng: Any, carry: Tree, leaves: Leaves, reporters: Any) -> Any:
+                """The loss, with the aux and the new carry."""
+                if rng is not None and (self.axes or self.microbatches > 1):
+                    # The key of a sample is the same however the replicas are mapped.
+                    first = collectives.index(self.axes) * self.microbatches
+                    rng = jax.random.fold_in(rng, first + index)
+                fp8_state, probes = reporters
+                tracked = normalizer.track(self.normalizers, probes, seed, weight, self.axes)
+                keywords = outputs.given(rng=rng, carry=carry, normalizers=tracked)
+                params = fp8.joined(self.params, trees.with_leaves(self.trained, leaves), fp8_state)
+                output = self.loss_fn(params, batch, **keywords)
+                loss, aux, new_carry = outputs.unpack(output, self.has_aux, carry is not None)
+                return types.vary(loss, self.axes), (aux, new_carry)
+
+            of_inputs = functools.partial(forward, reporters=reporters)
+            trace = LossTrace(of_inputs, microbatch, (self.rng, carry), leaves)
             filled, is_used = filled_if_empty(weights, index, trace)
-
-            def loss_of(leaves: Leaves, fp8_state: Leaves, probes: Any) -> Any:
-                return forward(fp8_state, probes, filled, leaves, self.rng, carry)
-
-            inputs = leaves, fp8_state, probes
-            loss, backward, (aux, new_carry) = jax.vjp(loss_of, *inputs, has_aux=True)
+            loss_of = functools.partial(forward, filled, self.rng, carry)
+            loss, backward, (aux, new_carry) = jax.vjp(loss_of, leaves, reporters, has_aux=True)
             self._check(loss, weight, trace)
-            seed = types.vary((scale * weight).astype(loss.dtype), types.varying(loss))
-            if self.scale is None and runs_in_float16(backward, seed):
+            cotangent = types.vary(seed.astype(loss.dtype), types.varying(loss))
+            if self.scale is None and runs_in_float16(backward, cotangent):
                 raise ValueError(_NEEDS_A_SCALE)
-            grads, new_fp8_state, reports = backward(seed)
+            grads, (fp8_state, reports) = backward(cotangent)
 
             grads = jax.tree.map(types.for_arithmetic, grads)
             new_carry = conform(new_carry, carry, "carry")
@@ -180,7 +191,7 @@ class Step:
             # An accumulator has to refuse such a loss.
             needs_weights = self.accumulates and self.weight_fn is None
             is_masked = needs_weights and trace.is_masked_mean(or_over_devices=True)
-            byproducts = _Byproducts(loss, aux, reports, new_fp8_state, is_used, is_masked)
+            byproducts = _Byproducts(loss, aux, reports, fp8_state, is_used, is_masked)
             return accumulator.microbatch(grads, factors[index], index), new_carry, byproducts
 
         def add_sample(running: tuple[Groups, Tree], item: tuple[Tree, Array]) -> Any:
@@ -193,33 +204,9 @@ class Step:
             groups, carry, byproducts = sample(carry, batch, 0)
             return groups, carry, jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], byproducts)
         start = types.on_mesh(accumulator.empty(leaves)), carry
-        (groups, carry), byproducts = lax.scan(
-            add_sample, start, (batch, jnp.arange(self.microbatches))
-        )
+        items = batch, jnp.arange(self.microbatches)
+        (groups, carry), byproducts = lax.scan(add_sample, start, items)
         return groups, carry, byproducts
-
-    def _forward(
-        self,
-        index: Any,
-        seed: Array,
-        weight: Array,
-        fp8_state: Leaves,
-        probes: Any,
-        microbatch: Tree,
-        leaves: Leaves,
-        rng: Array | None,
-        carry: Tree,
-    ) -> tuple[Array, tuple[Tree, Tree]]:
-        """The loss, the aux and the new carry. The backward pass will start from `seed`."""
-        if rng is not None and (self.axes or self.microbatches > 1):
-            # The key of a sample is the same however the replicas are mapped.
-            rng = jax.random.fold_in(rng, collectives.index(self.axes) * self.microbatches + index)
-        tracked = normalizer.track(self.normalizers, probes, seed, weight, self.axes)
-        params = fp8.joined(self.params, trees.with_leaves(self.trained, leaves), fp8_state)
-        keywords = outputs.given(rng=rng, carry=carry, normalizers=tracked)
-        output = self.loss_fn(params, microbatch, **keywords)
-        loss, aux, new_carry = outputs.unpack(output, self.has_aux, carry is not None)
-        return types.vary(loss, self.axes), (aux, new_carry)
 
     def _local(self, tree: Tree) -> Tree:
         return types.vary(types.on_mesh(tree), self.axes)
@@ -318,6 +305,5 @@ def _fold(leaf: Any, outer: int, inner: int, fix: str) -> Array:
     devices = math.prod(sharding.mesh.shape[axis] for axis in types.as_axes(first))
     if outer % devices:
         raise ValueError(f"The batch of {leaf.shape[0]} is split over {devices} devices. {fix}")
-    return lax.reshape(
-        leaf, shape, out_sharding=sharding.update(spec=PartitionSpec(first, None, *rest))
-    )
+    folded = sharding.update(spec=PartitionSpec(first, None, *rest))
+    return lax.reshape(leaf, shape, out_sharding=folded)

@@ -8,7 +8,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import gradjax
-from gradjax.core.sharding import traffic
+from gradjax.training import loss_trace as traffic
 from tests.helpers import MAPS, close, mesh_of, on_devices, place
 
 
