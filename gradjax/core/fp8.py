@@ -5,25 +5,17 @@ from collections.abc import Mapping
 import jax.numpy as jnp
 from jax import Array
 
+from gradjax.core import trees
 from gradjax.core.numerics import multiply
 from gradjax.core.states import unbox
-from gradjax.core.trees import (
-    FP8_COLLECTION,
-    Leaves,
-    Path,
-    Scalar,
-    Tree,
-    name_of,
-    named_leaves,
-    with_leaves,
-)
+from gradjax.core.trees import FP8_COLLECTION, Leaves, Path, Scalar, Tree, with_leaves
 
 _SCALES = {"input_scale", "kernel_scale", "output_grad_scale"}
 
 
 def state_leaves(tree: Tree) -> Leaves:
     """The scales and histories of all fp8 layers, by path."""
-    leaves = named_leaves(tree)
+    leaves = trees.named_leaves(tree)
     return {p: jnp.asarray(leaf) for p, leaf in leaves if FP8_COLLECTION in p and leaf is not None}
 
 
@@ -79,8 +71,8 @@ def check_flax_form(params: Tree) -> None:
     misplaced = list(state_leaves(trained_part(params)))
     if misplaced:
         raise ValueError(
-            f"params has fp8 state at '{name_of(misplaced[0])}'. Pass a dict with just the two "
-            f"keys 'params' and '{FP8_COLLECTION}', and keep other collections in fields."
+            f"params has fp8 state at '{trees.name_of(misplaced[0])}'. Pass a dict with just the "
+            f"two keys 'params' and '{FP8_COLLECTION}', and keep other collections in fields."
         )
 
 

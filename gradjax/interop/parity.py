@@ -1,6 +1,5 @@
 """An optax transform against a torch function, step by step."""
 
-import contextlib
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -67,7 +66,8 @@ def assert_parity(
     first = to_torch(params)
     compared = 0
     has_moved = False
-    with _restored(module):
+    saved = [(param, param.detach().clone(), param.grad) for param in module.parameters()]
+    try:
         for step, given in enumerate(_random_grads(named, steps, seed) if grads is None else grads):
             _set_grads(named, given)
             present = grads_of(module)
@@ -86,6 +86,10 @@ def assert_parity(
                     )
                 if compare == "params" and not has_moved:
                     has_moved = bool(_mismatch(first[name], theirs, rtol, atol, by_leaf=True))
+    finally:
+        for param, value, grad in saved:
+            param.detach().copy_(value)
+            param.grad = grad
     if not compared:
         raise ValueError(
             "There was nothing to compare. Pass a module with trainable parameters, and at least "
@@ -97,17 +101,6 @@ def assert_parity(
             "nothing would pass too. Use float32 parameters, a larger rate or more steps.",
             stacklevel=2,
         )
-
-
-@contextlib.contextmanager
-def _restored(module: torch.nn.Module) -> Iterator[None]:
-    saved = [(param, param.detach().clone(), param.grad) for param in module.parameters()]
-    try:
-        yield
-    finally:
-        for param, value, grad in saved:
-            param.detach().copy_(value)
-            param.grad = grad
 
 
 def _random_grads(

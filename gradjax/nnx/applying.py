@@ -92,22 +92,16 @@ def _statistics_after(
 ) -> list[nnx.State]:
     """The model's statistics as they are now, or as `stats` remembers them if `dropped`."""
     if stats is None or stats.earlier_statistics is None:
-        has_statistics = jax.tree.leaves(
-            nnx.filter_state(variables, (nnx.BatchStat, NormalizerStat))
-        )
-        if has_statistics and stages.spikes:
+        statistics = nnx.filter_state(variables, (nnx.BatchStat, NormalizerStat))
+        if jax.tree.leaves(statistics) and stages.spikes:
             raise ValueError(
                 "A spike that skip_spikes drops would stay in the model's batch statistics. Pass "
                 "stats= from gradjax.nnx.value_and_grad to apply_gradients."
             )
         return []
     current = dict(named_leaves(variables))
-    unknown = [
-        path
-        for part in stats.earlier_statistics
-        for path, _ in named_leaves(part)
-        if path not in current
-    ]
+    earlier = [path for part in stats.earlier_statistics for path, _ in named_leaves(part)]
+    unknown = [path for path in earlier if path not in current]
     if unknown:
         raise ValueError(
             f"stats= holds the statistic '{name_of(unknown[0])}', which this model does not have. "

@@ -10,23 +10,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from gradjax.core import checks, fp8
+from gradjax.core import checks, fp8, trees
 from gradjax.core.gradient_stats import GradientStats
 from gradjax.core.jaxprs import is_computed
 from gradjax.core.norms.measurement import measure
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.sharding.types import AxisName
-from gradjax.core.trees import (
-    Path,
-    Scalar,
-    Tree,
-    gradients,
-    is_fp8_variable,
-    is_key,
-    name_of,
-    named_leaves,
-    with_leaves,
-)
+from gradjax.core.trees import Path, Scalar, Tree, gradients, name_of, named_leaves
 from gradjax.nnx.layer import NormalizerStat
 from gradjax.pipeline.branching import select
 from gradjax.pipeline.call import agreed_finite, agreed_norm
@@ -101,7 +91,6 @@ def value_and_grad(
         has_replicas = replicas > 1 or axis_name is not None
         has_rng = rng is not None
         layout = own_layout if own_layout.is_given else _layout_of(state, params)
-
         moved: list[bool] = []
 
         def pure_loss(
@@ -138,7 +127,7 @@ def value_and_grad(
         new_counts, new_statistics = stats.carry
         old_fp8_state = nnx.filter_state(params, is_fp8)
         assigned = fp8.assigned(fp8.state_leaves(params), fp8.state_leaves(grads))
-        new_fp8_state = with_leaves(old_fp8_state, assigned)
+        new_fp8_state = trees.with_leaves(old_fp8_state, assigned)
         # Copies, because the model's own variables are about to change.
         earlier = jax.tree.map(lambda x: x, (statistics, averages, old_fp8_state))
         # `optimizer.update` cannot go back to them, so an overflow is kept out of the model here.
@@ -161,7 +150,7 @@ def value_and_grad(
 
 def is_fp8(path: Any, variable: Any) -> bool:
     """The NNX filter for the state of fp8 layers."""
-    return is_fp8_variable(variable)
+    return trees.is_fp8_variable(variable)
 
 
 def _replaced(before: nnx.State, model: Any, wanted: nnx.filterlib.Filter) -> list[Path]:
@@ -203,11 +192,10 @@ def _layout_of(state: Tree, params: Tree) -> Layout:
     for path, leaf in gradients(state.opt_state).items():
         for start in range(len(path)):
             shapes[path[start:]].add(leaf.shape)
-    are_gathered = any(
-        path in shapes and leaf.shape not in shapes[path]
-        for path, leaf in gradients(params).items()
-    )
-    return Layout.of(None) if are_gathered else layout
+    for path, leaf in gradients(params).items():
+        if path in shapes and leaf.shape not in shapes[path]:
+            return Layout.of(None)
+    return layout
 
 
 def _salted(variables: Tree, rng: Array) -> Tree:
@@ -215,7 +203,7 @@ def _salted(variables: Tree, rng: Array) -> Tree:
     salt = jax.random.bits(rng, dtype=jnp.uint32)
 
     def fold(keys: Array) -> Array:
-        if not is_key(keys):
+        if not trees.is_key(keys):
             return keys
         return jax.vmap(jax.random.fold_in, (0, None))(keys.ravel(), salt).reshape(keys.shape)
 

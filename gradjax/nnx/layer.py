@@ -7,12 +7,7 @@ from gradjax.core.registry import declare_alias
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.sharding.types import AxisName
 from gradjax.core.trees import Tree
-from gradjax.training.normalizer import (
-    NORMALIZER,
-    as_normalizer,
-    init_normalizer,
-    normalize_gradient,
-)
+from gradjax.training import normalizer
 from gradjax.transforms.ema_norm import check_options
 
 
@@ -41,13 +36,13 @@ class GradientNormalization(nnx.Module):
         self.target_scale = target_scale
         self.axis_name = axis_name
         self.sharded_over = Layout.of(sharded_over)
-        self.square_avg = NormalizerStat(init_normalizer().square_avg)
+        self.square_avg = NormalizerStat(normalizer.init_normalizer().square_avg)
 
     def __call__(self, x: Array) -> Array:
         """Returns `x`."""
-        return normalize_gradient(
+        return normalizer.normalize_gradient(
             x,
-            as_normalizer(self.square_avg.get_value()),
+            normalizer.as_normalizer(self.square_avg.get_value()),
             decay=self.decay,
             eps=self.eps,
             target_scale=self.target_scale,
@@ -56,4 +51,4 @@ class GradientNormalization(nnx.Module):
         )
 
 
-declare_alias(GradientNormalization, NORMALIZER)
+declare_alias(GradientNormalization, normalizer.NORMALIZER)

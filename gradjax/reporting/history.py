@@ -52,7 +52,7 @@ class History:
         columns = _flattened(history)
         length = next((len(x) for x in columns.values() if _rank(x) == 1), None)
         columns = {key: _steps_first(key, x, members, length) for key, x in columns.items()}
-        lengths = set(map(_length, columns.values()))
+        lengths = {len(x) if _rank(x) else None for x in columns.values()}
         if None in lengths or len(lengths) > 1:
             raise ValueError(_FORMS)
         return cls(columns, range(next(iter(lengths), None) or 0))
@@ -172,10 +172,6 @@ def _flattened(metrics: Mapping[str, Any]) -> dict[str, Any]:
         else:
             flat[str(key)] = value
     return flat
-
-
-def _length(values: Any) -> int | None:
-    return len(values) if isinstance(values, list) or np.ndim(values) else None
 
 
 def _rank(values: Any) -> int:

@@ -163,14 +163,12 @@ def _not_watching(state: Stages) -> Finding | None:
     spikes = state.spikes
     if spikes.norm_window.window_length or spikes.spike_skipped or not spikes.spike_grad_norm:
         return None
-    return Finding(
-        "spikes_unseen",
-        None,
-        (),
+    text = (
         "skip_spikes cannot see a spike yet, because flush= has cut every batch short.\n"
         "Such batches enter no window. Let `every` end the usual batch, and flush only the last "
-        "one of an epoch.",
+        "one of an epoch."
     )
+    return Finding("spikes_unseen", None, (), text)
 
 
 def _last_spike(state: Stages, history: History | None) -> Finding | None:
@@ -189,12 +187,8 @@ def _last_spike(state: Stages, history: History | None) -> Finding | None:
         cause = "In the last batch, the loss was not finite or was above its threshold. "
     # Without a record, a spike can be dated only while it is the last call.
     is_now = state.guard and state.completed_batch and spikes.spike_skipped
-    return Finding(
-        "spike",
-        int(state.guard.attempted_steps) if is_now else None,
-        (),
-        f"{summary}.\n{cause}To learn when, and in which layers, add gradjax.track_layers.",
-    )
+    text = f"{summary}.\n{cause}To learn when, and in which layers, add gradjax.track_layers."
+    return Finding("spike", int(state.guard.attempted_steps) if is_now else None, (), text)
 
 
 def _recorded_spike(
@@ -222,9 +216,8 @@ def _recorded_spike(
     elif are_many and history is not None:
         # With slow trouble, only the first line of this text is shown.
         dated = some_of(history.when(row) for row in np.flatnonzero(history.spikes))
-        advice = (
-            f"The history shows no slow trouble{f', and spikes at {dated}' * bool(dated)}. {advice}"
-        )
+        on_spikes = f", and spikes at {dated}" if dated else ""
+        advice = f"The history shows no slow trouble{on_spikes}. {advice}"
     groups, on_groups = _highest_groups(names, record)
     text = f"{summary}, the last {when}: {_spike_cause(record)}.\n{on_groups}\n{advice}"
     return Finding("spike", steps.last or None, groups, text)
@@ -252,17 +245,15 @@ def _highest_groups(names: tuple[str, ...], record: SpikeRecord) -> tuple[tuple[
     is_new = (usual == 0) & (norms > 0)
     # If such a group holds most of the gradient, it is the spike.
     ratios[is_new & (norms**2 > np.sum(norms**2) / 2)] = np.inf
-    lines = []
+    text = "These groups stood highest above their usual gradient norm:"
     highest = np.argsort(-ratios, kind="stable")[:_MOST_GROUPS]
     for index in highest:
+        text += f"\n  {names[index]}: "
         if norms[index] >= NO_THRESHOLD:
-            lines.append(f"\n  {names[index]}: not finite")
+            text += "not finite"
         elif usual[index] == 0:
-            lines.append(f"\n  {names[index]}: {norms[index]:.3g}, with no gradient before")
+            text += f"{norms[index]:.3g}, with no gradient before"
         else:
-            lines.append(
-                f"\n  {names[index]}: {norms[index]:.3g}, which is {ratios[index]:.3g} times its "
-                f"usual {usual[index]:.3g}"
-            )
-    text = f"These groups stood highest above their usual gradient norm:{''.join(lines)}"
+            comparison = f"{ratios[index]:.3g} times its usual {usual[index]:.3g}"
+            text += f"{norms[index]:.3g}, which is {comparison}"
     return tuple(names[index] for index in highest), text
