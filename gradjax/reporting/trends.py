@@ -15,8 +15,8 @@ _SEARCH_STEPS = 50
 _HALVINGS = 5
 _MOST_GROUPS = 4
 _ROWS_WITHOUT_GRADIENT = 50
-# Rows within this many steps, or a tenth of a shorter history, count by their median. So one odd
-# batch is no alarm.
+# Activations and logits within this many steps, or a tenth of a shorter history, count by their
+# median, which is their level. So one odd batch is no alarm.
 _STEPS_OF_A_LEVEL = 20
 # Neither logits nor activations are a worry below this.
 _LARGE = 100.0
@@ -24,6 +24,7 @@ _LARGE = 100.0
 _USUAL = 1.5
 _LEAST_HEADROOM = 4.0
 _MOST_LAYERS = 3
+# Spikes are frequent from this number and this share of the batches on.
 _FEWEST_SPIKES = 5
 _FREQUENT_SHARE = 0.03
 # By chance, the logarithm of the odds for a change of rate seldom passes this.

@@ -77,10 +77,10 @@ def activation_stats(
     def compiled(structure: Any, settings: tuple[Any, ...], arrays: list[Any]) -> Any:
         leaves = [x if x is not None else y for x, y in zip(arrays, settings, strict=True)]
         with types.explicit_mesh_in_scope(arrays):
-            figures = _figures(loss_fn, has_aux, backward, *jax.tree.unflatten(structure, leaves))
+            metrics = _metrics(loss_fn, has_aux, backward, *jax.tree.unflatten(structure, leaves))
         # Handing over one vector is far quicker than handing over its scalars.
-        keys = tuple(key for own in figures for key in own)
-        return {keys: jnp.concatenate([values.ravel() for values in figures.values()])}
+        keys = tuple(key for own in metrics for key in own)
+        return {keys: jnp.concatenate([values.ravel() for values in metrics.values()])}
 
     @checks.needs_state
     def stats(
@@ -108,7 +108,7 @@ def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, (Array, np.ndarray, np.generic))
 
 
-def _figures(
+def _metrics(
     loss_fn: Callable[..., Any],
     has_aux: bool,
     backward: bool,
@@ -118,7 +118,7 @@ def _figures(
     normalizers: Tree,
     scale: Array | None,
 ) -> dict[tuple[str, ...], Array]:
-    """The figures as arrays, each under the keys of its values."""
+    """The metrics as arrays, each under the keys of its values."""
     axes = types.manual_axes()
     scale = float32(1 if scale is None else scale)
 
@@ -131,22 +131,7 @@ def _figures(
 
     # A normalizing layer works only if these are differentiated.
     reports = normalizer.probes(normalizers, axes)
-    # The jaxpr closes over the parameters and the data.
-    try:
-        closed = jax.make_jaxpr(loss_of)(reports)
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-        raise ValueError(
-            "activation_stats must trace loss_fn, as jit does, and that failed with "
-            f"{type(error).__name__}. Take float(), NumPy and `if` on arrays out of it."
-        ) from error
-
-    marks = {id(leaf): DATA for leaf in jax.tree.leaves(data) if _is_array(leaf)}
-    # A loss that is given no data closes over it.
-    unknown = NO_MARKS if marks else DATA
-    for path, leaf in trees.named_leaves(params):
-        if _is_array(leaf):
-            marks[id(leaf)] = frozenset({Weight(path, leaf.size)})
-    found = Taps(closed.jaxpr, [marks.get(id(x), unknown) for x in closed.consts])
+    closed, found = _traced(loss_of, reports, params, data)
     taps = found.visible()
     if not taps:
         raise ValueError(
@@ -174,10 +159,27 @@ def _figures(
         loss, measurements = run(probes, reports)
     unit = scale * collectives.size(types.may_differ(loss, axes))
     if axes:
-        measurements, slopes = jax.tree.map(
-            lambda x: _over_devices(x, axes), (measurements, slopes)
-        )
+        merge = functools.partial(_over_devices, axes=axes)
+        measurements, slopes = jax.tree.map(merge, (measurements, slopes))
     return _by_weight(taps, measurements, slopes, unit)
+
+
+def _traced(loss_of: Any, reports: Any, params: Tree, data: Tree) -> tuple[Any, Taps]:
+    """The loss as a jaxpr that closes over the parameters and the data, and its taps."""
+    try:
+        closed = jax.make_jaxpr(loss_of)(reports)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        raise ValueError(
+            "activation_stats must trace loss_fn, as jit does, and that failed with "
+            f"{type(error).__name__}. Take float(), NumPy and `if` on arrays out of it."
+        ) from error
+    marks = {id(leaf): DATA for leaf in jax.tree.leaves(data) if _is_array(leaf)}
+    # A loss that is given no data closes over it.
+    unknown = NO_MARKS if marks else DATA
+    for path, leaf in trees.named_leaves(params):
+        if _is_array(leaf):
+            marks[id(leaf)] = frozenset({Weight(path, leaf.size)})
+    return closed, Taps(closed.jaxpr, [marks.get(id(x), unknown) for x in closed.consts])
 
 
 def _by_weight(
@@ -201,7 +203,7 @@ def _by_weight(
         together = jnp.concatenate(parts, axis=-2)
         return [together[..., 0].max(-1), together[..., 1].sum(-1), together[..., 2].sum(-1)]
 
-    figures: dict[tuple[str, ...], Array] = {}
+    metrics: dict[tuple[str, ...], Array] = {}
     for (path, layers, is_attention), places in uses.items():
         largest, squares, count = merged(forward, places)
         # A branch that was not taken has measured nothing.
@@ -220,8 +222,8 @@ def _by_weight(
             peaks = [merged(measurements, halves)[0] for measurements in passes]
             own["headroom"] = LARGEST_FLOAT16 / jnp.max(jnp.stack(peaks), 0, initial=0)
         names = [trees.name_of((*path, *map(str, layer))) for layer in np.ndindex(layers)]
-        figures |= {tuple(f"{key}/{name}" for name in names): own[key] for key in own}
-    return figures
+        metrics |= {tuple(f"{key}/{name}" for name in names): own[key] for key in own}
+    return metrics
 
 
 def _loops_in(scope: Scope, with_maps: bool) -> dict[int, int]:
