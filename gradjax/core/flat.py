@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.tree_util import GetAttrKey, keystr
 
-from gradjax.core.trees import Path, Tree, is_nnx_class, named_leaves
+from gradjax.core.trees import Path, Tree, is_nnx, named_leaves
 
 
 class Flat:
@@ -54,7 +54,7 @@ def nnx_objects(tree: Tree) -> Tree:
 
 
 def _is_object(node: Any) -> bool:
-    return is_nnx_class(type(node), "Pytree", "Variable")
+    return is_nnx(node, "Pytree", "Variable")
 
 
 def _nnx() -> Any:

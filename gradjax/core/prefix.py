@@ -18,7 +18,11 @@ UNGROUPED = "all"
 
 @dataclasses.dataclass(frozen=True)
 class Prefix:
-    """A prefix tree, flattened so that it is hashable and matches by path."""
+    """A prefix tree, flattened so that it is hashable and matches by path.
+
+    Matching by path lets one option serve a dict, a `FrozenDict` or an `nnx.State`, and a tree
+    that `optax.masked` has thinned out.
+    """
 
     argument: str
     entries: tuple[tuple[Path, Any], ...]

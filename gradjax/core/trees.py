@@ -1,6 +1,5 @@
 """Which leaves of a tree are gradients, and what they are called."""
 
-import functools
 import itertools
 import operator
 import sys
@@ -64,10 +63,9 @@ def nnx_classes(*names: str) -> tuple[type, ...]:
     return tuple(getattr(nnx, name) for name in names) if nnx else ()
 
 
-@functools.lru_cache
-def is_nnx_class(cls: Any, *names: str) -> bool:
-    """Whether the class is one of those. The cache saves the slow test of their metaclasses."""
-    return issubclass(cls, nnx_classes(*names))
+def is_nnx(node: Any, *names: str) -> bool:
+    """Whether the node is of one of those classes. `isinstance` is slow with their metaclasses."""
+    return any(cls in type(node).__mro__ for cls in nnx_classes(*names))
 
 
 def is_fp8_variable(node: Any) -> bool:
@@ -195,4 +193,4 @@ def decode_names(text: Any) -> list[str]:
 
 
 def _is_box(node: Any) -> bool:
-    return is_nnx_class(type(node), "Variable") or meta.AxisMetadata in type(node).__mro__
+    return is_nnx(node, "Variable") or meta.AxisMetadata in type(node).__mro__

@@ -17,7 +17,7 @@ from gradjax.reporting.history import ROLLED_BACK, History
 from gradjax.reporting.incidents import is_routine
 from gradjax.reporting.metrics import metrics
 from gradjax.supervision.evidence import Evidence
-from gradjax.supervision.snapshots import Snapshots
+from gradjax.supervision.snapshots import Snapshot, Snapshots
 from gradjax.supervision.state import State
 from gradjax.supervision.trouble import Trouble, exploded_weights, relapse, trouble_in
 
@@ -67,7 +67,7 @@ class Watch:
         self._snapshots.take(state, self.first_row)
         self._rollbacks = 0
         self._healthy_from = 0
-        self._probation: Any = None
+        self._probation: tuple[Snapshot, int] | None = None
         self._has_moved = False
         self._logged_until: dict[str, float] = {}
         # A model may have parameters of minus infinity on purpose.
@@ -108,7 +108,8 @@ class Watch:
             state = self._rolled_back(state, trouble)
         elif is_row and not is_dropped and not state.counters.streak:
             self._snapshots.take(state, row)
-            self._rollbacks *= state.counters.step < self._healthy_from
+            if state.counters.step >= self._healthy_from:
+                self._rollbacks = 0
         if is_row:
             self._thin_out()
             self._notify("log", row["step"], dict(row))
@@ -159,9 +160,9 @@ class Watch:
         steps = range(self.first_row.get("step", 0) + 1, row["step"])
         rows = [self.first_row, *(own for own in self.history if own["step"] in steps), row]
         found = findings(state.tree, history=rows if self.first_row else None)
-        start, end = self._probation or (None, 0)
-        if row["step"] <= end and self._rollbacks < self._max_rollbacks:
-            found += relapse(row, start)
+        if self._probation and self._rollbacks < self._max_rollbacks:
+            start, end = self._probation
+            found += relapse(row, start) if row["step"] <= end else []
         return [own for own in found if own[:3] not in self._known]
 
     def _on_first_batch(self, state: State, row: Row) -> list[Finding]:
@@ -181,12 +182,12 @@ class Watch:
         if self._rollbacks >= self._max_rollbacks:
             self._fail(self._last_words(state, trouble))
             return state
-        # The first divergence may have been bad data. So is one that no step has led to.
+        # The rate is not blamed for a first divergence, or if no step has been applied since.
         is_rate = trouble.is_slow or (self._rollbacks and self._has_moved)
         divisor = _RATE_DIVISOR if is_rate and state.form.rate_factors else 1
         self._snapshots.forget_from(trouble.onset)
         target = self._snapshots.kept[-1].step
-        lowered = f", and the learning rate was divided by {divisor}" * (divisor > 1)
+        lowered = f", and the learning rate was divided by {divisor}" if divisor > 1 else ""
         text = f"After step {step} the run went back to step {target}{lowered}.\n{trouble.text}"
         _LOGGER.warning(text)
         self._leave_behind(target)

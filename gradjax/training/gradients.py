@@ -143,7 +143,7 @@ def check_params(params: Tree) -> None:
     """Raises if the parameters are an NNX module."""
 
     def is_module(node: Any) -> bool:
-        return isinstance(node, trees.nnx_classes("Module"))
+        return trees.is_nnx(node, "Module")
 
     if any(map(is_module, jax.tree.leaves(params, is_leaf=is_module))):
         raise ValueError(
