@@ -1,16 +1,10 @@
-"""Reporting from inside a trainer that keeps the loop and the state to itself.
-
-A plain callback under `jit` runs on the first device alone. If it raised there, the other devices
-would wait for that one in their next collective. So every device calls, and every device raises.
-"""
+"""Reporting from inside a trainer that keeps the loop and the state to itself."""
 
 import dataclasses
 import functools
-import itertools
 import logging
-import threading
 import traceback
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array, lax
-from jax.sharding import AbstractMesh, PartitionSpec
 
 from gradjax.core import checks
 from gradjax.core.norms.measurement import measure
@@ -30,20 +23,14 @@ from gradjax.core.trees import Path, Tree, differentiated, gradients
 from gradjax.pipeline.branching import branch, zeros
 from gradjax.pipeline.call import Call
 from gradjax.pipeline.pipeline import Pipeline, Stages, pack
+from gradjax.reporting import delivery
 from gradjax.reporting.diagnosis import explain_counters
 from gradjax.reporting.metrics import pipeline_metrics
 
 Log = Callable[[int, dict[str, Any]], Any]
-# Takes a message as NumPy, and gives the text of the error that is to end the run, if any.
-Receive = Callable[[Any], str | None]
 
 _LOGGER = logging.getLogger("gradjax")
 _SHORT_LINE = ("grad_norm", "clip_factor", "loss_scale", "noise_scale", "skipped_steps", "spikes")
-# These numbers go on rising when a step is traced again, as it may be in one process only.
-_MESSAGE_NUMBERS = itertools.count(1)
-# From 100 KB on, JAX has another thread copy the argument of a callback. With several CPU devices
-# all threads may be inside that callback, where they would wait for the copy for ever.
-_PIECE_BYTES = 2**16
 
 
 def monitor(
@@ -113,6 +100,14 @@ class Message(NamedTuple):
     counters: Tree
     nonfinite: Any
 
+    def metrics_of(self, member: tuple[int, ...]) -> dict[str, Any]:
+        """One member's metrics, as Python numbers."""
+        return {
+            key: value
+            for keys, vector in self.vectors.items()
+            for key, value in zip(keys, vector[member].tolist(), strict=True)
+        }
+
 
 @dataclasses.dataclass(eq=False)
 class Monitor:
@@ -146,14 +141,13 @@ class Monitor:
         accumulator = state.accumulator and state.accumulator._replace(batch=None)
         counters = state._replace(fp8=None, accumulator=accumulator, rounding=None, optimizer=None)
         vectors = _stacked(pipeline_metrics(state))
-        message = Message(is_logged, vectors, pack(counters), nonfinite_params)
-        sent = lax.stop_gradient((is_logged | (state.guard.diverged & self.stop), message))
-        # Devices that train separate models send one message together, as members of a `vmap` do.
-        if separate := types.without(types.manual_axes(), call.axes):
-            sent = jax.tree.map(lambda x: lax.all_gather(x, separate), types.vary(sent, separate))
-        receive = functools.partial(self._receive, list(gradients(differentiated(call.params))))
-        meshes = types.meshes_of((call.grads, call.params, state))
-        _send(receive, next((mesh for mesh in meshes if not mesh.empty), meshes[0]), sent)
+        delivery.send(
+            functools.partial(self._receive, list(gradients(differentiated(call.params)))),
+            is_logged | (state.guard.diverged & self.stop),
+            Message(is_logged, vectors, pack(counters), nonfinite_params),
+            axes=call.axes,
+            mesh=delivery.mesh_of((call.grads, call.params, state)),
+        )
 
     def _receive(self, paths: list[Path], message: Message) -> str | None:
         """Logs one call, and gives the text of the error that is to end the run, if any.
@@ -167,27 +161,15 @@ class Monitor:
         errors = []
         for member in map(tuple, np.argwhere(message.is_logged)):
             step = int(guard.attempted_steps[member])
-            metrics: dict[str, Any] = {}
-            for keys, vector in message.vectors.items():
-                metrics.update(zip(keys, vector[member].tolist(), strict=True))
+            metrics = message.metrics_of(member)
             has_incident |= metrics["dropped"]
             try:
                 self.log(step, metrics)
             except Exception as error:
-                errors.append(
-                    f"{''.join(traceback.format_exception(error))}\n"
-                    f"The log function of gradjax.monitor raised {error!r} at step {step}. It is "
-                    "called as log(step, metrics), with an integer and a dict of Python numbers. "
-                    "Repair it, or catch the error inside it so that training goes on."
-                )
+                errors.append(_log_failed(step, error))
                 break
 
-        # A step that is not after that of the last warning begins a new run.
-        latest = int(guard.attempted_steps.max())
-        has_just_warned = self.warned_at is not None and 0 < latest - self.warned_at < self.every
-        warns = has_incident and not has_just_warned
-        if warns:
-            self.warned_at = latest
+        warns = has_incident and self._may_warn(int(guard.attempted_steps.max()))
         stops = has_diverged and self.stop
         if warns or stops:
             nonfinite = dict(zip(paths, np.moveaxis(message.nonfinite, -1, 0), strict=True))
@@ -198,6 +180,13 @@ class Monitor:
                 errors.append(explanation)
         return "\n\n".join(errors) or None
 
+    def _may_warn(self, step: int) -> bool:
+        """Whether a warning is due. A step that is not after the last one's begins a new run."""
+        if self.warned_at is not None and 0 < step - self.warned_at < self.every:
+            return False
+        self.warned_at = step
+        return True
+
 
 def _write_a_line(step: int, metrics: dict[str, Any]) -> None:
     """The `log` of a `monitor` that was given none."""
@@ -207,115 +196,18 @@ def _write_a_line(step: int, metrics: dict[str, Any]) -> None:
     _LOGGER.info("step %d%s: %s", step, outcome, ", ".join(texts))
 
 
+def _log_failed(step: int, error: Exception) -> str:
+    return (
+        f"{''.join(traceback.format_exception(error))}\n"
+        f"The log function of gradjax.monitor raised {error!r} at step {step}. It is called as "
+        "log(step, metrics), with an integer and a dict of Python numbers. Repair it, or catch "
+        "the error inside it so that training goes on."
+    )
+
+
 def _stacked(metrics: dict[str, Array]) -> dict[tuple[str, ...], Array]:
     """One vector for each dtype, under the keys of its metrics. Scalars are slow to hand over."""
     keys_by_dtype = defaultdict(list)
     for key, value in metrics.items():
         keys_by_dtype[value.dtype].append(key)
     return {tuple(keys): types.stack([metrics[k] for k in keys]) for keys in keys_by_dtype.values()}
-
-
-def _send(receive: Receive, mesh: AbstractMesh, sent: tuple[Array, Any]) -> None:
-    """Has each process receive the message once, if it is due for any member."""
-    is_due, message = sent
-    if not any(map(checks.is_traced, jax.tree.leaves(sent))):
-        if types.on_host(is_due).any():
-            _raise_if(receive(jax.tree.map(types.on_host, message)))
-        return
-
-    # Left to itself, `vmap` would run both sides of the branch, and call the host on every step.
-    @jax.custom_batching.custom_vmap
-    def send_one(sent: Tree) -> None:
-        _send_from_each_device(receive, mesh, sent)
-
-    @send_one.def_vmap
-    def send_many(size: int, is_batched: list[Tree], sent: Tree) -> tuple[None, None]:
-        def with_members(array: Array, has_them: bool) -> Array:
-            return array if has_them else jnp.broadcast_to(array, (size, *jnp.shape(array)))
-
-        _send(receive, mesh, jax.tree.map(with_members, sent, is_batched[0]))
-        return None, None
-
-    send_one(sent)
-
-
-class _Inbox:
-    """The devices of one process each bring the same messages. The first to bring one is heard."""
-
-    def __init__(self, receive: Receive) -> None:
-        self._receive = receive
-        self._lock = threading.Lock()
-        self._brought: Counter[int] = Counter()
-        self._last_heard = 0
-        self._errors: dict[int, str] = {}
-
-    def from_device(self, device: Any, message: Any) -> None:
-        """Takes a message from a known device. Its number is how many that device has brought."""
-        self._brought[int(device)] += 1
-        self.numbered(self._brought[int(device)], message)
-
-    def numbered(self, number: Any, message: Any) -> None:
-        """Raises on each device that brings a message on which the run is to end."""
-        number = int(number)
-        with self._lock:
-            if number > self._last_heard:
-                self._last_heard = number
-                if error := self._receive(message):
-                    self._errors[number] = error
-        _raise_if(self._errors.get(number))
-
-
-def _send_from_each_device(receive: Receive, mesh: AbstractMesh, sent: tuple[Array, Any]) -> None:
-    def in_pieces(array: Array) -> list[Array]:
-        return jnp.array_split(array.ravel(), 1 + array.size * array.dtype.itemsize // _PIECE_BYTES)
-
-    def joined(whole: jax.ShapeDtypeStruct, pieces: list[Array]) -> np.ndarray:
-        return np.concatenate([np.asarray(piece) for piece in pieces]).reshape(whole.shape)
-
-    shapes = jax.eval_shape(lambda: sent[1])
-    inbox = _Inbox(lambda pieces: receive(jax.tree.map(joined, shapes, pieces)))
-
-    def call_from_this_device(pieces: Tree) -> None:
-        jax.debug.callback(inbox.from_device, collectives.index(types.manual_axes()), pieces)
-
-    def call(message: Any) -> None:
-        pieces = jax.tree.map(in_pieces, message)
-        if not mesh.empty or jax.device_count() == 1:
-            return call_from_this_device(pieces)
-        # JAX has no partitioned callback for a TPU.
-        without_mesh = functools.partial(_call_without_mesh, inbox)
-        others = dict.fromkeys(["cpu", "cuda", "rocm"], without_mesh)
-        return lax.platform_dependent(pieces, default=call_from_this_device, **others)
-
-    def call_if_due(is_due: Array, message: Any) -> None:
-        lax.cond(is_due.any(), call, lambda _: None, message)
-
-    unmapped = types.without(mesh.axis_names, types.manual_axes())
-    if not unmapped:
-        return call_if_due(*sent)
-    on_each_device = jax.shard_map(
-        call_if_due, mesh=mesh, axis_names=set(unmapped), in_specs=PartitionSpec(), out_specs=None
-    )
-    return on_each_device(*jax.tree.map(types.unsharded, sent))
-
-
-def _call_without_mesh(inbox: _Inbox, message: Any) -> None:
-    """Calls from every device of a step that only the `in_shardings` of a `jit` may have split.
-
-    No device knows its index there. So the first one numbers the message and hands it to the rest.
-    """
-
-    def with_a_number(message: Any) -> tuple[np.int32, Any]:
-        # This may count as pure: only the order of the numbers matters, and a gap does no harm.
-        return np.int32(next(_MESSAGE_NUMBERS)), message
-
-    numbered = jax.pure_callback(with_a_number, (np.int32(0), message), message)
-    # That result stays on the first device until an ordinary operation reads it.
-    numbered = optax.tree.where(numbered[0] > 0, numbered, optax.tree.zeros_like(numbered))
-    jax.debug.callback(inbox.numbered, *numbered, partitioned=True)
-
-
-def _raise_if(error: str | None) -> None:
-    """Raises what JAX makes of any error in a callback, so that it is the same without `jit`."""
-    if error:
-        raise jax.errors.JaxRuntimeError(error)

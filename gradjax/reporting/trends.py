@@ -1,38 +1,19 @@
 """Slow trouble, which shows in a run's history and in no single step."""
 
-from collections.abc import Callable
-
 import numpy as np
 
-from gradjax.core.numerics import LARGEST_FLOAT16
 from gradjax.pipeline.pipeline import Stages
+from gradjax.reporting.early_warnings import early_warnings
 from gradjax.reporting.finding import Finding
 from gradjax.reporting.history import History
 from gradjax.reporting.rising_loss import LASTING, rising_loss, subject
+from gradjax.reporting.spike_rate import frequent_spikes
 
 # A loss scale is given this many steps to find its level, and may then lose this many halvings.
 _SEARCH_STEPS = 50
 _HALVINGS = 5
 _MOST_GROUPS = 4
 _ROWS_WITHOUT_GRADIENT = 50
-# Activations and logits within this many steps, or a tenth of a shorter history, count by their
-# median, which is their level. So one odd batch is no alarm.
-_STEPS_OF_A_LEVEL = 20
-# Neither logits nor activations are a worry below this.
-_LARGE = 100.0
-# A level still counts as usual up to this many times the lowest.
-_USUAL = 1.5
-_LEAST_HEADROOM = 4.0
-_MOST_LAYERS = 3
-# Spikes are frequent from this number and this share of the batches on.
-_FEWEST_SPIKES = 5
-_FREQUENT_SHARE = 0.03
-# By chance, the logarithm of the odds for a change of rate seldom passes this.
-_NO_CHANCE = 6.0
-
-# Takes a layer's levels and their steps. It gives the level up to which the layer was healthy, or
-# `None` if it still is.
-_Rule = Callable[[np.ndarray, np.ndarray], float | None]
 
 
 def slow_trouble(history: History, state: Stages) -> list[Finding]:
@@ -42,9 +23,9 @@ def slow_trouble(history: History, state: Stages) -> list[Finding]:
         has_dynamic_scale = state.loss_scale.scale_factor != 1
     watches_loss = not state.spikes or state.spikes.loss_window.window_length > 0
     keys = ["loss"] if "loss" in history else loss_keys(history)
-    found = _early_warnings(history, has_dynamic_scale)
+    found = early_warnings(history, has_dynamic_scale)
     found += [rising_loss(history, key) for key in keys]
-    found += [_frequent_spikes(history, watches_loss, has_cause=any(found))]
+    found += [frequent_spikes(history, watches_loss, has_cause=any(found))]
     found += [rule(history) for rule in (_falling_scale, _lost_gradients, _lost_updates)]
     return list(filter(None, found))
 
@@ -135,172 +116,3 @@ def _lost_updates(history: History) -> Finding | None:
         "gradients. Look for a schedule that has taken the learning rate to 0, or near it."
     )
     return Finding("no_updates", history.step_at(moved[-1]), (), text)
-
-
-def _early_warnings(history: History, has_dynamic_scale: bool) -> list[Finding | None]:
-    """What the metrics of `activation_stats` warn of. Growth counts, and not size."""
-    headrooms = history.groups("headroom")
-    if has_dynamic_scale:
-        # Such a scale keeps the gradients near the limit on purpose, so only the values count.
-        sizes = history.groups("activation_max")
-        headrooms = {layer: sizes.get(layer, key) for layer, key in headrooms.items()}
-    logits = _growth(
-        history,
-        history.groups("attention_logit"),
-        _runaway_logits,
-        "attention_logits",
-        "Attention logits have been growing since about {since}, and have passed 100: {layers}.\n"
-        "A softmax of such logits attends to one position, and stops learning. Go back to a "
-        "checkpoint from before, with a lower learning rate, or normalize the queries and keys "
-        "(QK-norm).",
-    )
-    activations = _growth(
-        history,
-        history.groups("activation_max"),
-        _runaway_activations,
-        "activations",
-        "Activations have kept growing by orders of magnitude since about {since}: {layers}.\n"
-        "Go back to a checkpoint from before, with a lower learning rate or more weight decay, "
-        "or put a normalization before these layers.",
-    )
-    headroom = _growth(
-        history,
-        headrooms,
-        _near_overflow,
-        "headroom",
-        "Since about {since}, fp16 layers have been close to overflowing at 65504: {layers}.\n"
-        "Compute them in bfloat16 or float32. If their activation_max is far lower, it is "
-        "their gradient that comes close, and a lower loss scale helps.",
-    )
-    return [logits, activations, headroom]
-
-
-def _runaway_logits(levels: np.ndarray, steps: np.ndarray) -> float | None:
-    """In a healthy run they grow too, from about 3 to about 20."""
-    lowest = max(levels.min(), 1)
-    # A long run may have been steady at a higher level than a short one reaches.
-    steady = np.clip(_USUAL * np.quantile(levels, 0.1, method="lower"), 25, 50)
-    return max(_USUAL * lowest, steady) if levels[-1] >= 4 * lowest else None
-
-
-def _runaway_activations(levels: np.ndarray, steps: np.ndarray) -> float | None:
-    """A layer that starts at zero grows a hundredfold too, but not tenfold in the second half."""
-    middle = np.flatnonzero(steps <= steps[[0, -1]].mean())[-1]
-    lowest = levels.min()
-    has_grown = levels[-1] >= max(100 * lowest, 10 * levels[middle:].min())
-    return 2 * _USUAL * max(lowest, levels[middle:].min() / 10) if has_grown else None
-
-
-def _near_overflow(levels: np.ndarray, steps: np.ndarray) -> float | None:
-    limit = LARGEST_FLOAT16 / _LEAST_HEADROOM
-    return limit if levels[-1] > limit else None
-
-
-def _growth(
-    history: History, keys: dict[str, str], rule: _Rule, kind: str, text: str
-) -> Finding | None:
-    """The finding on the layers that the rule finds, the largest first."""
-    # The metrics of a batch that was dropped say more about it than about the model.
-    is_applied = history.is_current & ~history.overflows & ~history.spikes
-    troubled = {}
-    onsets = []
-    for layer, key in keys.items():
-        with np.errstate(divide="ignore"):
-            sizes = LARGEST_FLOAT16 / history[key] if "headroom/" in key else history[key]
-        rows = np.flatnonzero(is_applied & ~np.isnan(sizes))
-        if not (sizes[rows] > _LARGE).any():
-            continue
-        steps = history.steps[rows]
-        width = np.clip(np.ptp(steps) // 10, 1, _STEPS_OF_A_LEVEL)
-        starts = np.unique((steps - steps[-1] - 1) // width, return_index=True)[1]
-        levels = np.array([np.median(part) for part in np.split(sizes[rows], starts[1:])])
-        if levels[-1] > _LARGE and (usual := rule(levels, steps[starts])) is not None:
-            last_usual = max(np.flatnonzero(levels[:-1] <= usual), default=-1)
-            onsets.append(rows[starts[last_usual + 1]])
-            troubled[layer] = levels
-    if not troubled:
-        return None
-    layers = sorted(troubled, key=lambda layer: -troubled[layer][-1])
-    listed = ", ".join(
-        f"{layer} (from {troubled[layer].min():.3g} to {troubled[layer][-1]:.5g})"
-        for layer in layers[:_MOST_LAYERS]
-    )
-    if len(layers) > _MOST_LAYERS:
-        listed += f" and {len(layers) - _MOST_LAYERS} more"
-    text = text.format(since=history.when(min(onsets)), layers=listed)
-    return Finding(kind, history.step_at(min(onsets)), tuple(layers), text)
-
-
-def _frequent_spikes(history: History, watches_loss: bool, has_cause: bool) -> Finding | None:
-    """The finding on frequent spikes, if they last up to the end of the history."""
-    # The counter also tells of the steps that were not logged.
-    is_counted = "spikes" in history
-    spikes = history["spikes"] if is_counted else np.cumsum(history.spikes)
-    rows = np.flatnonzero(np.isfinite(spikes) & history.is_current)
-    if len(rows) < 2:
-        return None
-    spikes = spikes[rows]
-    calls = history.steps[rows] * _calls_in_a_row(history) if is_counted else rows
-    sizes = history["calls_per_update"] if "calls_per_update" in history else np.zeros(0)
-    batches = calls / (np.median(sizes[sizes > 0]) if (sizes > 0).any() else 1.0)
-    # The rows that end a batch tell more than the steps if a loop logs once a batch.
-    ends = history.spikes | (history["updated"] > 0 if "updated" in history else False)
-    logged_batches = np.cumsum(ends)[rows]
-
-    def share_from(index: int) -> float:
-        elapsed = [own[-1] - own[index] for own in (batches, logged_batches)]
-        return (spikes[-1] - spikes[index]) / max(*elapsed, 1)
-
-    start = _onset(spikes - spikes[0], batches - batches[0])
-    last_third = start + (len(rows) - start) * 2 // 3
-    count = spikes[-1] - spikes[start]
-    share = share_from(start)
-    if count < _FEWEST_SPIKES or min(share, share_from(last_third)) < _FREQUENT_SHARE:
-        return None
-    text = (
-        f"Spikes have been frequent since about {history.when(rows[start])}: skip_spikes "
-        f"has dropped {count:.0f} batches since then, which is {share:.0%} of them."
-    )
-    if not has_cause:
-        text += (
-            " So many are seldom bad examples. Lower the learning rate, or look at what changed in "
-            "the data then."
-        )
-        if watches_loss:
-            text += " If the loss is noisy by nature, do not pass it as value=."
-    if not history.tells_steps:
-        text += (
-            "\nThe history has fewer rows than the run has steps. If it has gaps, that share may "
-            "be far too high: give it the key 'step', with the number of calls so far."
-        )
-    return Finding("frequent_spikes", history.step_at(rows[start]), (), text)
-
-
-def _onset(spikes: np.ndarray, batches: np.ndarray) -> int:
-    """In running counts, the likeliest index of a rise in the rate of spikes, or else 0."""
-    expected = spikes[-1] * batches / max(batches[-1], 1)
-
-    def surprise(count: np.ndarray, mean: np.ndarray) -> np.ndarray:
-        return count * np.log(np.maximum(count, 1e-9) / np.maximum(mean, 1e-9))
-
-    evidence = surprise(spikes, expected) + surprise(spikes[-1] - spikes, spikes[-1] - expected)
-    evidence = np.where(spikes < expected, evidence, 0)
-    if evidence.max() > _NO_CHANCE:
-        return int(evidence.argmax())
-    # At a steady rate, the first spike comes this late in 1 of 20 runs.
-    first = int(np.sum(spikes == 0)) - 1
-    return first if expected[first] > 3 else 0
-
-
-def _calls_in_a_row(history: History) -> float:
-    """Without the key `step`, the gaps between rows show in the spikes that no row has a flag for.
-
-    The estimate is at most what it would be if the rows covered the whole run.
-    """
-    if "step" in history or "dropped" not in history:
-        return 1.0
-    counted = np.nanmax(history["spikes"]) - np.nanmin(history["spikes"])
-    # Rows without the metrics have no flags, and yet they are no gaps.
-    share_with_flags = np.isfinite(history["dropped"]).mean()
-    estimate = np.round(share_with_flags * counted / max(history.spikes[1:].sum(), 1))
-    return max(min(estimate, (history.calls or np.inf) / len(history.rows)), 1.0)

@@ -13,7 +13,7 @@ from gradjax.core.norms.tree_norms import global_norm
 from gradjax.core.sharding import types
 from gradjax.core.trees import Tree
 from gradjax.training.gradients import value_and_grad
-from gradjax.training.step import length
+from gradjax.training.slicing import length
 
 
 def example_norms(loss_fn: Callable[..., Array]) -> Callable[..., tuple[Array, Array]]:

@@ -18,7 +18,8 @@ from gradjax.core.states import read
 from gradjax.core.trees import Path, Scalar, Tree, gradients, is_none, name_of
 from gradjax.pipeline.pipeline import pipelines_in
 from gradjax.training import outputs
-from gradjax.training.step import Step, check_divisible, run_replicas
+from gradjax.training.slicing import check_divisible
+from gradjax.training.step import Step, run_replicas
 from gradjax.training.train_state import TrainState, pipeline_of
 
 

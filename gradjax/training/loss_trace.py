@@ -1,20 +1,19 @@
 """Reading a second trace of the loss, to refuse a loss that would give a wrong gradient."""
 
-import concurrent.futures
 import enum
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.sharding import PartitionSpec as P
+from jax import Array
 
 from gradjax.core import jaxprs
 from gradjax.core.jaxprs import NO_MARKS, Marks, Scope, follow, joined
 from gradjax.core.sharding import collectives, types
+from gradjax.core.sharding.traffic import Traffic
 from gradjax.core.sharding.types import Axes
 from gradjax.core.trees import Leaves, Path, Tree, is_key, name_of
 
@@ -23,8 +22,6 @@ _KEEP_A_COUNT = {
     *("add", "mul", "max", "min", "clamp", "select_n"),
     *("convert_element_type", "stop_gradient", "copy", "pvary", "reshape", "broadcast_in_dim"),
 }
-# These primitives name an axis, but send nothing along it.
-_SILENT = ("axis_index", "pvary", "preduced", "reduced_vary_cast", "vary_unreduced_cast")
 
 
 class _Mark(enum.Enum):
@@ -45,45 +42,6 @@ class _Mark(enum.Enum):
     GLOBAL = enum.auto()
     OVER_A_COUNT = enum.auto()
     OVER_A_GLOBAL_COUNT = enum.auto()
-
-
-class _Dependency(NamedTuple):
-    """Something that a value depends on.
-
-    Attributes:
-        input: The index of an input, or `None` for anything else.
-        axis: The axis of a collective on the way, or `None` for none.
-        has_own_derivative: Whether that collective is inside a `custom_vjp` or `custom_jvp`.
-    """
-
-    input: int | None
-    axis: str | None = None
-    has_own_derivative: bool = False
-
-
-class Traffic:
-    """The collectives that a function's outputs depend on. It may see more than there are."""
-
-    def __init__(self, jaxpr: Any, inputs: int) -> None:
-        """Follows the first `inputs` inputs of a jaxpr, whose first output must be the loss."""
-        _check_reading()
-        marks = [frozenset({_Dependency(index)}) for index in range(inputs)]
-        self._outputs = follow(jaxpr, marks, _with_collectives)
-
-    def loss_crosses(self, axes: Axes) -> bool:
-        """Whether the loss depends on a collective over any of `axes`."""
-        return any(source.axis in axes for source in self._outputs[0])
-
-    def axes_that_jax_differentiates(self) -> Axes:
-        """The axes of the collectives behind the loss whose derivative is JAX's own."""
-        axes = [source.axis for source in self._outputs[0] if not source.has_own_derivative]
-        return types.union(axis for axis in axes if axis is not None)
-
-    def inputs_sent_over(self, axes: Axes) -> set[int | None]:
-        """The indices of the inputs that reach any output by a collective over `axes`."""
-        return {
-            source.input for output in self._outputs for source in output if source.axis in axes
-        }
 
 
 class LossTrace:
@@ -265,36 +223,3 @@ def _divides_by_a_count(equation: Any, operands: list[Marks]) -> bool:
         return _Mark.SHARE not in operands[1]
     # A quotient of two statistics of the batch is no mean of the loss.
     return _Mark.PARAMETER in operands[0] or not operands[0]
-
-
-@functools.cache
-def _check_reading() -> None:
-    """Raises if this version of JAX writes a sum over devices, or a cast, in an unknown way."""
-
-    def sum_and_cast(x: Array) -> tuple[Array, Array]:
-        varying = lax.pcast(x, "probe", to="varying")
-        return lax.psum(varying, "probe"), varying
-
-    mesh = jax.sharding.AbstractMesh((2,), ("probe",))
-    mapped = jax.shard_map(sum_and_cast, mesh=mesh, in_specs=P(), out_specs=(P(), P("probe")))
-    # The probe must not be traced as a part of the caller's mesh or maps.
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        jaxpr = thread.submit(jax.make_jaxpr(mapped), np.zeros(1, np.float32)).result().jaxpr
-    outputs = follow(jaxpr, [frozenset({_Dependency(0)})], _with_collectives)
-    if [_Dependency(0, "probe") in sources for sources in outputs] != [True, False]:
-        raise RuntimeError(
-            f"gradjax cannot read the collectives of JAX {jax.__version__}, and its gradients "
-            "could be wrong. Upgrade gradjax, or go back to a version of JAX that it is tested on."
-        )
-
-
-def _with_collectives(equation: Any, operands: list[Marks], scope: Scope) -> Marks:
-    """What the operands depend on, and the collective that this equation may be."""
-    sources = joined(operands)
-    has_own_derivative = any(jaxprs.name_of(outer).startswith("custom_") for outer in scope)
-    named = equation.params.get("axis_name", equation.params.get("axes"))
-    for axis in types.as_axes(() if jaxprs.name_of(equation) in _SILENT else named):
-        if isinstance(axis, str):
-            senders = {None, *(source.input for source in sources)}
-            sources |= {_Dependency(sender, axis, has_own_derivative) for sender in senders}
-    return sources

@@ -2,17 +2,14 @@
 
 import dataclasses
 import functools
-import math
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 from jax import Array, lax
-from jax.sharding import PartitionSpec
 
 from gradjax.core import fp8, trees
 from gradjax.core.gradient_stats import GradientStats, masked_mean_error, preconditioning
@@ -21,11 +18,12 @@ from gradjax.core.prefix import Prefix
 from gradjax.core.sharding import collectives, types
 from gradjax.core.sharding.layout import Layout
 from gradjax.core.sharding.types import Axes
-from gradjax.core.trees import Leaves, Scalar, Tree, gradients, name_of, named_leaves
+from gradjax.core.trees import Leaves, Scalar, Tree, gradients
 from gradjax.pipeline.branching import conform, select
 from gradjax.training import normalizer, outputs
 from gradjax.training.loss_trace import LossTrace, runs_in_float16
 from gradjax.training.sample_mean import Accumulator, Groups, Weights, filled_if_empty
+from gradjax.training.slicing import fold, length
 
 _NEEDS_A_SCALE = (
     "The backward pass runs in float16 and state has no loss scale, so small gradients would be "
@@ -84,7 +82,7 @@ class Step:
         if count > 1:
             # The slices are strided: each takes from every shard, so nothing is gathered.
             fix = f"Make microbatches={count} divide the examples on each of them."
-            batch = jax.tree.map(lambda leaf: _fold(leaf, -1, count, fix).swapaxes(0, 1), batch)
+            batch = jax.tree.map(lambda leaf: fold(leaf, -1, count, fix).swapaxes(0, 1), batch)
         # Varying parameters get local gradients, so nothing is reduced until the last microbatch.
         # An `OrderedDict` keeps the order of the paths under JAX's transforms.
         leaves = self._local(OrderedDict(gradients(self.trained)))
@@ -243,7 +241,7 @@ def run_replicas(step: Step, batch: Tree, count: int) -> tuple[Shared, Tree]:
         )
     # The slices are contiguous, as a sharded batch lies on its devices.
     fix = f"Make replicas={count} a multiple of that number."
-    slices = jax.tree.map(lambda leaf: _fold(leaf, count, -1, fix), batch)
+    slices = jax.tree.map(lambda leaf: fold(leaf, count, -1, fix), batch)
     explicit = types.as_axes(jax.typeof(jax.tree.leaves(slices)[0]).sharding.spec[0])
     # A replica that lives on an Explicit axis needs the whole of every parameter.
     params, preconditioner = trees.map_gradients(
@@ -257,53 +255,3 @@ def run_replicas(step: Step, batch: Tree, count: int) -> tuple[Shared, Tree]:
     for path, leaf in gradients(step.trained).items():
         grads[path] = types.sharded_like(grads[path], types.for_arithmetic(leaf))
     return shared, jax.tree.map(lambda x: lax.collapse(x, 0, 2), local_aux)
-
-
-def length(batch: Tree) -> int | None:
-    """The number of examples, if the leaves agree on it. A batch without an axis is one example."""
-    lengths = {leaf.shape[0] for leaf in jax.tree.leaves(batch) if getattr(leaf, "shape", ())}
-    return None if len(lengths) > 1 else max(lengths, default=1)
-
-
-def check_divisible(batch: Tree, replicas: int, microbatches: int) -> None:
-    """Raises unless every leaf can be cut into equal pieces."""
-    pieces = replicas * microbatches
-    if pieces == 1:
-        return
-    asked = f"replicas={replicas} times microbatches={microbatches}"
-    shapes = {name_of(path): np.shape(x) for path, x in named_leaves(batch) if x is not None}
-    if not shapes:
-        raise ValueError(
-            f"The batch holds no arrays to cut into {asked} pieces. Pass the examples as the "
-            "second argument."
-        )
-    for name, shape in shapes.items():
-        if not shape or length(batch) is None:
-            raise ValueError(
-                f"Every leaf of the batch must start with the axis of examples, but the shapes are "
-                f"{shapes}. Pass what is not to be split as a further argument, after the batch."
-            )
-        if shape[0] % pieces or not shape[0]:
-            raise ValueError(
-                f"The batch leaf '{name}' has {shape[0]} examples here, which {asked} does not "
-                "divide. Change the count, or pad the batch and give a weight_fn."
-            )
-
-
-def _fold(leaf: Any, outer: int, inner: int, fix: str) -> Array:
-    """Splits the first axis in two, of which the outer stays sharded. One size may be -1."""
-    leaf = jnp.asarray(leaf)
-    if outer < 0:
-        outer = len(leaf) // inner
-    else:
-        inner = len(leaf) // outer
-    sharding = jax.typeof(leaf).sharding
-    first, *rest = sharding.spec
-    shape = (outer, inner, *leaf.shape[1:])
-    if first is None:
-        return leaf.reshape(shape)
-    devices = math.prod(sharding.mesh.shape[axis] for axis in types.as_axes(first))
-    if outer % devices:
-        raise ValueError(f"The batch of {leaf.shape[0]} is split over {devices} devices. {fix}")
-    folded = sharding.update(spec=PartitionSpec(first, None, *rest))
-    return lax.reshape(leaf, shape, out_sharding=folded)

@@ -8,7 +8,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import gradjax
-from gradjax.training import loss_trace
+from gradjax.core.sharding import traffic
 from tests.helpers import MAPS, close, mesh_of, on_devices, place
 
 
@@ -125,18 +125,18 @@ def test_parameters_in_host_memory(options):
     )
 
 
-@pytest.mark.parametrize("silent", [(), (*loss_trace._SILENT, "psum", "psum_invariant")])
+@pytest.mark.parametrize("silent", [(), (*traffic._SILENT, "psum", "psum_invariant")])
 def test_collectives_that_cannot_be_read_are_an_error(silent, monkeypatch):
-    loss_trace._check_reading.cache_clear()
-    monkeypatch.setattr(loss_trace, "_SILENT", silent)
+    traffic._check_reading.cache_clear()
+    monkeypatch.setattr(traffic, "_SILENT", silent)
     with pytest.raises(RuntimeError, match="cannot read the collectives"):
-        loss_trace.Traffic(jax.make_jaxpr(jnp.sum)(jnp.ones(2)).jaxpr, 1)
+        traffic.Traffic(jax.make_jaxpr(jnp.sum)(jnp.ones(2)).jaxpr, 1)
 
 
 def test_a_cast_to_reduced_sends_nothing():
     def crosses(x):
         cast = jax.make_jaxpr(lambda x: lax.pcast(x, "data", to="reduced"))(x)
-        return jnp.array(loss_trace.Traffic(cast.jaxpr, 1).loss_crosses(("data",)))
+        return jnp.array(traffic.Traffic(cast.jaxpr, 1).loss_crosses(("data",)))
 
     mapped = jax.shard_map(crosses, mesh=mesh_of(True, data=2), in_specs=P(), out_specs=P())
     assert not jax.jit(mapped)(jnp.ones(2))

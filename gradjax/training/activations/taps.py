@@ -28,7 +28,7 @@ _KEEP_A_STEP = {
 }
 # These may apply a weight where no measurement can follow, as may custom calls and callbacks.
 _OPAQUE = {"while", "ffi_call", "pallas_call"}
-# `stats.py` can bring measurements out of these.
+# `rewriting.py` can bring measurements out of these.
 _TRANSPARENT = {*jaxprs.CALLS, "scan", "cond", "shard_map"}
 
 
