@@ -89,6 +89,10 @@ def dynamic_loss_scale(
 ) -> LossScale:
     """A loss scale that shrinks on overflows and grows while there are none, as in fairseq.
 
+    Small gradients become 0 in fp16. Multiplying the loss by a large number keeps them in range
+    ([Micikevicius et al., 2018](https://arxiv.org/abs/1710.03740)). A dynamic scale looks for the
+    largest such number under which nothing overflows.
+
     Args:
         init_scale: The first scale. It may lie above `max_loss_scale`, which only limits growth.
         scale_factor: What the scale is multiplied by when it grows, and divided by when it shrinks.

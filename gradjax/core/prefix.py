@@ -18,11 +18,7 @@ UNGROUPED = "all"
 
 @dataclasses.dataclass(frozen=True)
 class Prefix:
-    """A prefix tree, flattened so that it is hashable and matches by path.
-
-    Matching by path lets one option serve a dict, a `FrozenDict` or an `nnx.State`, and a tree
-    that `optax.masked` has thinned out.
-    """
+    """A prefix tree, flattened so that it is hashable and matches by path."""
 
     argument: str
     entries: tuple[tuple[Path, Any], ...]

@@ -48,12 +48,13 @@ def skip_nonfinite(
     max_consecutive_skips: int = 100,
     sharded_over: Tree = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """`TrainState`'s guard for plain optax and `nnx.Optimizer`.
+    """Skips each step whose gradients are not finite, so that one bad batch cannot ruin a run.
 
-    When the float32 sum of squared gradients is not finite, the updates are zero and the state of
-    `tx` stays as it is. 16-bit parameters are trained as under `stochastic_rounding`, unless a
-    rounding stage is given, so `update` needs `params` for them. It reports `grad_norm`, `skipped`,
-    `skipped_steps`, `dropped` and `diverged`.
+    This is the guard of `TrainState`, for plain optax and `nnx.Optimizer`. When the float32 sum of
+    squared gradients is not finite, the updates are zero and the state of `tx` stays as it is.
+    16-bit parameters are trained as under `stochastic_rounding`, unless a rounding stage is given,
+    so `update` needs `params` for them. It reports `grad_norm`, `skipped`, `skipped_steps`,
+    `dropped` and `diverged`.
 
     Args:
         tx: The whole optimizer, with any clipping.

@@ -45,13 +45,11 @@ def skip_spikes(
 ) -> optax.GradientTransformationExtraArgs:
     """Drops a step whose norm or loss is a spike: the updates are zero, and `tx` keeps its state.
 
-    A spike exceeds the mean of the last `window` values by `threshold`
-    sample deviations. The loss is watched if it is passed as an extra argument. Watching starts
-    once half the window is filled, one step later than in OLMo-core and MaxText. A non-finite step
-    is always dropped. A gradient of zero enters no window, and neither does a batch that `flush=`
-    has cut short.
-
-    It reports `grad_norm`, `skip_threshold`, `loss_threshold`, `spikes` and `dropped`.
+    A spike exceeds the mean of the last `window` values by `threshold` standard deviations. The
+    loss is watched if it is passed as an extra argument. Watching starts once half the window is
+    filled, one step later than in OLMo-core and MaxText. A step that is not finite is always
+    dropped. A gradient of zero enters no window, and neither does a batch that `flush=` has cut
+    short. It reports `grad_norm`, `skip_threshold`, `loss_threshold`, `spikes` and `dropped`.
 
     Args:
         tx: The optimizer, with any clipping.

@@ -63,12 +63,12 @@ declare(
 def stochastic_rounding(
     tx: optax.GradientTransformation, *, state_dtype: Any = None, seed: int = 0
 ) -> optax.GradientTransformationExtraArgs:
-    """Trains 16-bit parameters with no further memory (Ozkara et al., 2025, arXiv 2502.20566).
+    """Trains 16-bit parameters without a float32 copy of them.
 
     A small step that is added to a bfloat16 weight is rounded away. This wrapper runs `tx` in
-    float32, and rounds each new weight up or down at random, such that its mean is exact. Wider
-    leaves pass through. The guard does the same by default, so under one you need this wrapper only
-    for its options.
+    float32, and rounds each new weight up or down at random, such that its mean is exact
+    ([Ozkara et al., 2025](https://arxiv.org/abs/2502.20566)). Wider leaves pass through. The guard
+    does the same by default, so under one you need this wrapper only for its options.
 
     The noise is a hash of the seed, the step, the leaf's path and the element's index. Replicas
     therefore round alike, and a resumed run is the same bit for bit.

@@ -91,8 +91,8 @@ def normalize_gradient(
 ) -> Array:
     """Returns `x`, and going back divides its gradient by a moving average of that gradient's size.
 
-    It holds one loss term at a fixed strength beside the others (Lin et al., Adversarial Flow
-    Models):
+    It holds one loss term at a fixed strength beside the others, as in Adversarial Flow Models
+    ([Lin et al., 2025](https://arxiv.org/abs/2511.22475)):
 
         square_avg = decay * square_avg + (1 - decay) * sum(g**2) * g.size
         g = g * target_scale / (sqrt(square_avg) + eps)

@@ -52,8 +52,10 @@ def adaptive_grad_clip(
 ) -> optax.GradientTransformationExtraArgs:
     """Multiplies each unit's gradient by `min(1, clipping * max(‖w‖, eps) / ‖g‖)`.
 
-    A unit is the weights of one output feature (Brock et al., 2021). A leaf of rank 0 or 1 is
-    one unit. `update` needs `params`.
+    A unit is the weights of one output feature. Its gradient is limited relative to those weights,
+    so that no single step can change it by much
+    ([Brock et al., 2021](https://arxiv.org/abs/2102.06171)). A leaf of rank 0 or 1 is one unit.
+    `update` needs `params`.
 
     Args:
         clipping: The largest ratio of a unit's gradient norm to its weight norm.

@@ -61,9 +61,11 @@ def clip_by_global_norm(
     weights: Tree = None,
     aggregate_norm_fn: Callable[[Array], Array] | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Multiplies all gradients by `min(1, max_norm / (norm + eps))` (Pascanu et al., 2013).
+    """Multiplies all gradients by `min(1, max_norm / (norm + eps))`.
 
-    A non-finite norm makes every update NaN. It reports `grad_norm` and `clip_factor`.
+    The norm is that of all leaves as one vector, so a gradient that is too large is shortened and
+    keeps its direction ([Pascanu et al., 2013](https://arxiv.org/abs/1211.5063)). A norm that is
+    not finite makes every update NaN. It reports `grad_norm` and `clip_factor`.
 
     Args:
         max_norm: The largest norm let through. `math.inf` only measures.
@@ -103,9 +105,11 @@ def clip_by_moe_norm(
     aggregate_norm_fn: Callable[[Array], Array] | None = None,
     sharded_over: Tree = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Torchscale's clip for mixtures of experts. Unlike torchscale's, it scales the experts too.
+    """Clips a mixture of experts by a norm in which the experts count by their mean.
 
-    With W devices on `axis_name`, a leaf's squared norm counts by its kind:
+    This is the norm of TorchScale ([Ma et al., 2022](https://arxiv.org/abs/2211.13184)), but the
+    experts are scaled too, which TorchScale does not do. With W devices on `axis_name`, a leaf's
+    squared norm counts by its kind:
 
     - `"dense"`: once.
     - `"sharded"`: summed over the devices.

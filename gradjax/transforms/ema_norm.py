@@ -53,7 +53,8 @@ def scale_by_ema_norm(
 ) -> optax.GradientTransformationExtraArgs:
     """Multiplies gradients by `target_scale / (sqrt(square_avg) + eps)`.
 
-    `square_avg` is a moving average of the squared norm, this step's included. A square that is too
+    `square_avg` is a moving average of the squared norm, this step's included. The gradients thus
+    keep about the same size over a run, whatever the scale of the loss is. A square that is too
     large for float32 counts for its own step, but is not remembered. A norm that is not finite
     makes the updates NaN. It reports `grad_norm`.
 

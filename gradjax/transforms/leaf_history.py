@@ -69,7 +69,10 @@ def clip_by_leaf_history(
     stack_axis: int = FIRST_AXIS,
     sharded_over: Tree = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """AdaGC (Wang et al., 2025, arXiv 2502.11034): clips each leaf against its own history γ.
+    """Clips each leaf against a moving average γ of its own gradient norm.
+
+    A spike in a small layer hardly shows in the global norm, but it does here. The method is AdaGC
+    ([Wang et al., 2025](https://arxiv.org/abs/2502.11034)):
 
         in the leaf's warm-up:  g *= min(1, max_norm / global norm)    γ = the mean of those ‖g‖
         afterwards:             γ' = decay γ + (1 - decay) min(‖g‖, 3 γ)

@@ -79,11 +79,12 @@ def clip_by_zscore(
     eps: Scalar = 1e-6,
     sharded_over: Tree = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """ZClip (Kumar et al., 2025): the further a norm stands out, the harder it is clipped.
+    """Clips a gradient whose norm stands out from recent ones.
 
-    A norm that lies z > `threshold` deviations above the moving mean is clipped to
-    `mean + deviation * threshold² / z`, and enters the averages as that. A norm of zero does not
-    enter them, and after 100 spikes in a row the warm-up starts again. It reports `grad_norm`,
+    The method is ZClip ([Kumar et al., 2025](https://arxiv.org/abs/2504.02507)). If a norm lies z
+    deviations above the moving mean, and z is above `threshold`, it is clipped to
+    `mean + deviation * threshold² / z`. That value also enters the averages. A norm of zero does
+    not enter them, and after 100 spikes in a row the warm-up starts again. It reports `grad_norm`,
     `clip_factor` and `clip_threshold`, the norm above which this step would be clipped.
 
     Args:
@@ -150,9 +151,10 @@ def clip_by_zscore(
 def clip_by_quantile(
     quantile: Scalar = 0.9, window: int = 1000, *, eps: Scalar = 1e-6, sharded_over: Tree = None
 ) -> optax.GradientTransformationExtraArgs:
-    """AutoClip (Seetharaman et al., 2020): clips to a quantile of the earlier, unclipped norms.
+    """Clips to a quantile of the earlier, unclipped norms, so that no limit has to be tuned.
 
-    The first step is not clipped. It reports `grad_norm`, `clip_factor` and `clip_threshold`.
+    The method is AutoClip ([Seetharaman et al., 2020](https://arxiv.org/abs/2007.14469)). The first
+    step is not clipped. It reports `grad_norm`, `clip_factor` and `clip_threshold`.
 
     Args:
         quantile: From 0 to 1. About `1 - quantile` of the steps are clipped.

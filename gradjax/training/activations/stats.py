@@ -27,8 +27,9 @@ def activation_stats(
 ) -> Callable[..., dict[str, Any]]:
     """A function that measures a model's activations and attention logits, without changing it.
 
-    Trouble shows in them long before it reaches the loss or the gradients. Call it as the function
-    from `value_and_grad` is called, on the steps that you log:
+    A learning rate that is too high often shows in growing attention logits before it shows in the
+    loss ([Wortsman et al., 2023](https://arxiv.org/abs/2309.14322)). Call it as the function from
+    `value_and_grad` is called, on the steps that you log:
 
         figures = activation_stats(loss_fn)(params, batch, *args, state=state)
 

@@ -37,12 +37,12 @@ class AdoptionReport:
 
     Attributes:
         kept: The paths, in the new state, of the arrays that came from the saved one.
+        started: The paths of the new state's other arrays, which start afresh.
+        dropped: The paths, in the saved state, of the arrays that found no place.
     """
 
     kept: list[str]
-    # The paths of the new state's other arrays, which start afresh.
     started: list[str]
-    # The paths, in the saved state, of the arrays that found no place.
     dropped: list[str]
     _text: str = dataclasses.field(repr=False)
 

@@ -68,7 +68,10 @@ def track_noise_scale(
     min_variance: Scalar = 1e-6,
     sharded_over: Tree = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Estimates the gradient noise scale (McCandlish et al., 2018). Updates pass through.
+    """Estimates the gradient noise scale. The updates pass through unchanged.
+
+    The noise scale is the batch size at which a gradient's noise is as large as its signal. Larger
+    batches gain little ([McCandlish et al., 2018](https://arxiv.org/abs/1812.06162)).
 
     It reads the extra argument `stats` from `value_and_grad`. K samples of total weight N, whose
     mean has the squared norm T and from which they lie a mean squared distance D, give
@@ -121,10 +124,13 @@ def adascale(
     min_variance: Scalar = 1e-6,
     sharded_over: Tree = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """AdaScale (Johnson et al., 2020): multiplies each group's update by its `gain ** power`.
+    """Raises the step size by as much as a larger batch has lowered the gradient's noise.
 
-    A learning rate that was tuned at `base_batch_size` then serves at larger batches. It reports
-    `gain` and `noise_scale`. Other arguments are those of `track_noise_scale`.
+    The gain is the number of steps at `base_batch_size` that one step at the present size is worth,
+    and each group's update is multiplied by `gain ** power`. A learning rate that was tuned at the
+    base size then serves at larger ones. The method is AdaScale
+    ([Johnson et al., 2020](https://arxiv.org/abs/2007.05105)). It reports `gain` and `noise_scale`.
+    The other arguments are those of `track_noise_scale`.
 
     Args:
         tx: The optimizer, with the learning rate of the base batch size.
