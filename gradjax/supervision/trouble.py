@@ -27,6 +27,7 @@ class Trouble(NamedTuple):
 
     is_slow: bool
     onset: int
+    kinds: list[str]
     text: str
 
 
@@ -83,7 +84,8 @@ def trouble_in(
     onset = min((own.step for own in causes + signs if own.step), default=state.counters.step)
     has_cause, negated_onset = state.agreed(bool(causes), -onset)
     text = "\n".join(own.text for own in causes) or "Another process has found trouble."
-    return Trouble(not is_broken, -negated_onset, text) if has_cause else None
+    kinds = [own.kind for own in causes]
+    return Trouble(not is_broken, -negated_onset, kinds, text) if has_cause else None
 
 
 def _growth_in(found: list[Finding]) -> list[Finding]:

@@ -97,14 +97,13 @@ class Watch:
         if is_row:
             self.history.append(row)
         found = self._findings(state, row) + exploded_weights(state, row, self._snapshots.kept[-1])
+        trouble = self._trouble(state, row, found, is_row)
+        # A drop and the cause of a rollback are logged with their incidents.
+        in_incidents = ["overflow", "spike", *(trouble.kinds if trouble else ())]
         for finding in found:
-            if finding.kind not in ("overflow", "spike"):
+            if finding.kind not in in_incidents:
                 self._warn(finding.kind, finding.text, until=np.inf)
-        may_slow_down = is_row and state.form.rate_factors and "probe" in self._functions
-        confirm = functools.partial(self._on_first_batch, state, row) if may_slow_down else None
-        trouble = trouble_in(state, found, self._rollbacks > 0, confirm)
-        # Trouble that has crept up since before the oldest snapshot may be the run's nature.
-        if trouble and not (trouble.is_slow and trouble.onset <= self._snapshots.kept[0].step):
+        if trouble:
             state = self._rolled_back(state, trouble)
         elif is_row and not is_dropped and not state.counters.streak:
             self._snapshots.take(state, row)
@@ -164,6 +163,17 @@ class Watch:
             start, end = self._probation
             found += relapse(row, start) if row["step"] <= end else []
         return [own for own in found if own[:3] not in self._known]
+
+    def _trouble(
+        self, state: State, row: Row, found: list[Finding], is_row: bool
+    ) -> Trouble | None:
+        """The reason to roll back, if the findings hold one."""
+        may_slow_down = is_row and state.form.rate_factors and "probe" in self._functions
+        confirm = functools.partial(self._on_first_batch, state, row) if may_slow_down else None
+        trouble = trouble_in(state, found, self._rollbacks > 0, confirm)
+        # Trouble that has crept up since before the oldest snapshot may be the run's nature.
+        is_old = trouble and trouble.is_slow and trouble.onset <= self._snapshots.kept[0].step
+        return None if is_old else trouble
 
     def _on_first_batch(self, state: State, row: Row) -> list[Finding]:
         figures = self.figures(self.call.signature.with_state(self._first_arguments, state.parts))

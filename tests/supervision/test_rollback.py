@@ -284,3 +284,11 @@ def test_a_sweep_does_not_go_back_for_one_member(caplog):
     close(states.params["w"][0], weight_after(range(10)))
     assert rollbacks(step) == []
     assert "In member 1:\nTraining diverged" in caplog.text
+
+
+def test_the_cause_of_a_rollback_is_logged_once(caplog):
+    step = supervised(probe=logits)
+    train(step, new_state(), [1] * 8 + [9] * 4)
+    (message,) = caplog.messages
+    assert "went back" in message
+    assert "Attention logits" in message
