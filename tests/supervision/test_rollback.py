@@ -288,7 +288,7 @@ def test_a_sweep_does_not_go_back_for_one_member(caplog):
 
 def test_the_cause_of_a_rollback_is_logged_once(caplog):
     step = supervised(probe=logits)
-    train(step, new_state(), [1] * 8 + [9] * 4)
+    train(step, new_state(), [1] * 8 + [5] * 8 + [9] * 4)
     (message,) = caplog.messages
     assert "went back" in message
     assert "Attention logits" in message
