@@ -20,6 +20,12 @@ ROLLED_BACK = "rolled_back_to"
 _FORMS = "history must be a list with one dict for each step, or a dict of series of one length."
 
 
+class Rows(list):
+    """The history of `supervise`. Growth is measured from the `baseline`, before its first row."""
+
+    baseline: Mapping[str, Any] | None = None
+
+
 @dataclasses.dataclass(frozen=True)
 class History:
     """One float for each step and key, NaN where there is none. A key is read only on demand.
@@ -46,6 +52,8 @@ class History:
         """
         if not isinstance(history, Mapping):
             rows = list(history)
+            if isinstance(history, Rows) and history.baseline:
+                rows.insert(0, history.baseline)
             if not all(issubclass(kind, Mapping) for kind in set(map(type, rows))):
                 raise ValueError(_FORMS)
             return cls(_columns_of_rows(rows), range(len(rows)))

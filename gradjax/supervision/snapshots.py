@@ -8,8 +8,8 @@ from gradjax.supervision.host import sharding_of, to_device, to_host
 from gradjax.supervision.state import State
 
 _MOST_SNAPSHOTS = 4
-# Once the second snapshot is this many rows old, the first one goes.
-_OLD = 100
+# The snapshots reach back at least this many rows, and at most twice as many.
+_REACH = 100
 
 
 class Snapshot(NamedTuple):
@@ -33,12 +33,21 @@ class Snapshots:
         """Adds the state. Another one goes first, so that the host never holds one too many."""
         step = state.counters.step
         if len(self.kept) == _MOST_SNAPSHOTS:
-            ages = [step - own.step for own in self.kept] + [0]
-            # Without its snapshot, a rollback would go back this many times further than it must.
-            gaps = {i: ages[i - 1] / (ages[i + 1] + self._every) for i in range(1, len(self.kept))}
-            del self.kept[0 if ages[1] > _OLD * self._every else min(gaps, key=gaps.__getitem__)]
+            del self.kept[self._least_needed(step)]
         leaves = list(map(to_host, state.leaves)) if self._copies else []
         self.kept.append(Snapshot(step, row, state.largest_weight, leaves))
+
+    def _least_needed(self, step: int) -> int:
+        """The index of the snapshot to give up for one at this step."""
+        ages = [step - own.step for own in self.kept] + [0]
+        reach = _REACH * self._every
+        if ages[1] >= reach:
+            return 0
+        # Without its snapshot, a rollback would go back this many times further than it must.
+        gaps = {i: ages[i - 1] / (ages[i + 1] + self._every) for i in range(1, len(self.kept))}
+        # The first that lies `reach` after the oldest is kept, to take the place of that one later.
+        successor = next((i for i in gaps if ages[0] - ages[i] >= reach), None)
+        return min(gaps.keys() - {successor}, key=gaps.__getitem__)
 
     def forget_from(self, step: int) -> None:
         """Drops those from this step on, except for the oldest."""

@@ -26,7 +26,8 @@ class Counters(NamedTuple):
     Attributes:
         step: The calls so far. A rollback does not set it back.
         streak: The guard's count of recent drops.
-        is_sweep: Whether the members are separate models, and no replicas of one.
+        not_diverged: The guards and members that are not marked as diverged.
+        members_differ: Whether the members' last gradients differ, so that they are no replicas.
     """
 
     step: int
@@ -34,7 +35,8 @@ class Counters(NamedTuple):
     spikes: int
     streak: int
     diverged: int
-    is_sweep: int
+    not_diverged: int
+    members_differ: int
 
 
 class Form:
@@ -124,6 +126,7 @@ def _copy_and_count(small: dict[int, Array], counters: list[list[Array]]) -> tup
     totals = [
         functools.reduce(jnp.maximum, map(jnp.max, calls)),
         *(sum(map(jnp.sum, own)) for own in (overflows, spikes, streaks, marks)),
+        sum(jnp.sum(~mark) for mark in marks),
         sum(jnp.sum(norm.max() > norm.min()) for norm in norms),
     ]
     return jax.tree.map(jnp.copy, small), jnp.array(totals, jnp.int32)

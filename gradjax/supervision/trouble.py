@@ -72,8 +72,6 @@ def trouble_in(
         on_first_batch: Gives the findings once the probe has been run on the run's first batch.
             Growth that this does not show lies in the data. It is `None` to ignore slow trouble.
     """
-    if state.counters.is_sweep:
-        return None
     causes = [own for own in found if own.kind in _BROKEN]
     is_broken, is_growing = state.agreed(bool(causes), bool(_growth_in(found)))
     if not is_broken:

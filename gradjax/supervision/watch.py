@@ -13,7 +13,7 @@ from gradjax.core.states import read
 from gradjax.pipeline.pipeline import pipelines_in
 from gradjax.reporting.diagnosis import explain, findings
 from gradjax.reporting.finding import Finding
-from gradjax.reporting.history import ROLLED_BACK, History
+from gradjax.reporting.history import ROLLED_BACK, History, Rows
 from gradjax.reporting.incidents import is_routine
 from gradjax.reporting.metrics import metrics
 from gradjax.supervision.evidence import Evidence
@@ -51,7 +51,7 @@ class Watch:
     ) -> None:
         self.evidence = evidence
         self.every = every
-        self.history: list[Row] = []
+        self.history = Rows()
         self.error: Exception | None = None
         self._functions = functions
         self._max_rollbacks = max_rollbacks
@@ -69,6 +69,7 @@ class Watch:
         self._healthy_from = 0
         self._probation: tuple[Snapshot, int] | None = None
         self._has_moved = False
+        self._is_sweep = False
         self._logged_until: dict[str, float] = {}
         # A model may have parameters of minus infinity on purpose.
         self._known = {own[:3] for own in findings(state.tree) if own.kind.startswith("nonfinite")}
@@ -86,9 +87,11 @@ class Watch:
         call.is_reviewed = True
         is_dropped = call.drop_in(state) is not None
         self._has_moved |= not is_dropped
+        self._is_sweep |= bool(state.counters.members_differ)
         if not is_dropped and not self.first_row:
             self.first_row.update(self._row(state), step=call.before.step)
             self._first_arguments = call.arguments
+            self.history.baseline = self.history.baseline or self.first_row
         self.record_drop(state)
         if not (is_row or call.is_incident or state.counters.diverged):
             return state
@@ -168,6 +171,8 @@ class Watch:
         self, state: State, row: Row, found: list[Finding], is_row: bool
     ) -> Trouble | None:
         """The reason to roll back, if the findings hold one."""
+        if self._is_sweep and state.counters.not_diverged:
+            return None
         may_slow_down = is_row and state.form.rate_factors and "probe" in self._functions
         confirm = functools.partial(self._on_first_batch, state, row) if may_slow_down else None
         trouble = trouble_in(state, found, self._rollbacks > 0, confirm)
@@ -232,7 +237,7 @@ class Watch:
 
     def _thin_out(self) -> None:
         if len(self.history) > _MOST_ROWS:
-            current = np.flatnonzero(History.of(self.history).is_current[: _MOST_ROWS // 2])
+            current = np.flatnonzero(History.of(list(self.history)).is_current[: _MOST_ROWS // 2])
             self.history[: _MOST_ROWS // 2] = [self.history[row] for row in current[::2]]
 
     def _warn(self, kind: str, text: str, until: float) -> None:

@@ -127,3 +127,10 @@ def test_a_nan_from_dropout_is_found_hundreds_of_calls_later():
     assert seen[0].step < 200
     origin = gradjax.check_numerics(nnx_step)(*seen[0].arguments).origin
     assert (origin.operation, origin.line) == ("div", unit.__code__.co_firstlineno + 1)
+
+
+def test_the_replay_of_an_incident_without_its_state_names_the_fix():
+    step = supervised(keep=1)
+    train(step, new_state(), [1, np.nan, 1, np.nan, 1])
+    with pytest.raises(AttributeError, match="raise keep="):
+        gradjax.check_numerics(train_step)(*step.incidents[0].arguments)

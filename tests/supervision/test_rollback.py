@@ -1,5 +1,7 @@
 """When a supervised run goes back, how far, and at which rate."""
 
+from types import SimpleNamespace
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,7 @@ import pytest
 from flax import nnx, serialization
 
 import gradjax
+from gradjax.supervision.snapshots import Snapshots
 from tests.helpers import close, identical
 from tests.supervision.runs import (
     RATE,
@@ -292,3 +295,31 @@ def test_the_cause_of_a_rollback_is_logged_once(caplog):
     (message,) = caplog.messages
     assert "went back" in message
     assert "Attention logits" in message
+
+
+def test_a_sweep_goes_back_only_once_all_members_have_diverged():
+    step = gradjax.supervise(jax.jit(jax.vmap(plain_step)), every=4)
+    states = jax.vmap(lambda _: new_state())(jnp.arange(2))
+    one_lost = [(1, 2)] * 4 + [(1, np.nan)] * 4 + [(np.nan, np.nan)] + [(1, np.nan)] * 3
+    for targets in one_lost + [(np.inf, np.nan)] * 4:
+        states, _ = step(states, np.stack(list(map(batch, targets))))
+    assert rollbacks(step) == [15]
+    close(states.params["w"][:, 0], [weight_after([1] * 4), weight_after([2] * 4)])
+
+
+def test_the_snapshots_of_a_long_run_reach_back_100_to_200_rows():
+    snapshots = Snapshots(every=1, copies=False)
+    for row in range(2000):
+        snapshots.take(SimpleNamespace(counters=SimpleNamespace(step=row), largest_weight=1), {})
+        ages = [row - own.step for own in snapshots.kept]
+        assert min(row, 100) <= ages[0] <= 200
+        assert len(ages) <= 4
+
+
+def test_the_history_shows_logits_that_grew_before_its_first_row():
+    step = supervised(probe=logits)
+    state = train(step, new_state(chain(has_factor=False)), [20] * 12)
+    assert [row["step"] for row in step.history] == [4, 8, 12]
+    assert [own.kind for own in gradjax.findings(state, history=step.history)] == [
+        "attention_logits"
+    ]

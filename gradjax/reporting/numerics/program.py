@@ -23,6 +23,10 @@ from gradjax.training.train_state import TrainState
 
 _NAMES_OF_PARAMETERS = {"params", "parameters", "weights", "model", "variables"}
 _UNTRACEABLE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError, flax.errors.TraceContextError)
+_NO_STATE = (
+    "The first argument is None. Only the latest incidents of gradjax.supervise hold the state: "
+    "replay a later one, raise keep=, or save each in on_incident."
+)
 
 
 class Argument(NamedTuple):
@@ -81,6 +85,10 @@ class Program:
                 "objects as arguments: check_numerics(lambda model, batch: fn(model, batch, "
                 "config))."
             ) from error
+        except Exception as error:
+            if args and args[0] is None:
+                error.add_note(_NO_STATE)
+            raise
         _check_usable({"that fn closes over": self.jaxpr.consts})
 
         self.new_guards = jax.tree.structure(new_guards)
