@@ -19,7 +19,7 @@ from gradjax.pipeline.pipeline import Stages, pipelines_in
 from gradjax.reporting import contents, trends
 from gradjax.reporting.contents import Held, Role
 from gradjax.reporting.finding import Finding
-from gradjax.reporting.history import History
+from gradjax.reporting.history import ROLLED_BACK, History
 from gradjax.reporting.incidents import ROUTINE, incidents_of
 
 _USE_METRICS = "Call it outside jit, or return gradjax.metrics(state) from the step."
@@ -275,6 +275,8 @@ def _of_member(
         )
     if has_diverged and not has_bad_weights:
         lines.append("Once the cause is removed, gradjax.reset_guard(state) clears the mark.")
+    if history is not None and ROLLED_BACK in history:
+        lines.append("This leaves out the steps that a rollback has undone. See step.incidents.")
     if history is not None and not trends.loss_keys(history):
         lines.append("The history has no key 'loss', so a slow rise of the loss would go unseen.")
     return _Verdict(tuple(own for own in found if own.kind != ROUTINE), "\n".join(lines))

@@ -14,8 +14,8 @@ from gradjax.reporting.history import History
 
 _NOT_FINITE = "Gradients were not finite, or too large to square,"
 _MOST_LEAVES = 20
-# A loss scale needs up to this many overflows to come down at first, and this share of the steps
-# after that.
+# A loss scale needs up to this many overflows to come down at first. After that it needs one for
+# each time that it grows, and this share of the steps.
 _ROUTINE_OVERFLOWS = 30
 _ROUTINE_SHARE = 0.02
 _MOST_GROUPS = 3
@@ -65,7 +65,8 @@ def is_routine(guard: GuardState, loss_scale: LossScale | None) -> bool:
     if loss_scale is None or loss_scale.scale_factor == 1 or guard.diverged:
         return False
     last = guard.last_overflow
-    are_few = guard.skipped_steps <= _ROUTINE_OVERFLOWS + _ROUTINE_SHARE * guard.attempted_steps
+    share = _ROUTINE_SHARE + 1 / (loss_scale.scale_window or np.inf)
+    are_few = guard.skipped_steps <= _ROUTINE_OVERFLOWS + share * guard.attempted_steps
     was_too_high = last.overflow_scale > 1 and not _was_kept(guard, loss_scale)
     return bool(are_few and last.overflow_loss != LOSS_NOT_FINITE and was_too_high)
 

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from gradjax.core.sharding.types import HostCopy
 from gradjax.core.trees import is_key
 
 
@@ -22,7 +23,13 @@ def to_host(leaf: Any) -> Any:
         return jax.device_put(leaf, leaf.sharding.with_memory_kind("pinned_host"), may_alias=False)
     # Only a Python number is weakly typed again when it returns to JAX.
     is_weak_scalar = isinstance(leaf, Array) and leaf.weak_type and not leaf.ndim
-    return leaf.item() if is_weak_scalar else np.array(leaf)
+    if is_weak_scalar:
+        return leaf.item()
+    if isinstance(leaf, Array) and not leaf.is_fully_replicated:
+        copy = np.array(leaf).view(HostCopy)
+        copy.split_as = leaf.sharding
+        return copy
+    return np.array(leaf)
 
 
 def sharding_of(leaf: Any) -> Any:

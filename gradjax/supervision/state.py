@@ -13,7 +13,7 @@ from gradjax.core.flat import Flat
 from gradjax.core.numerics import float32
 from gradjax.core.sharding.types import for_arithmetic
 from gradjax.core.states import read
-from gradjax.core.trees import Tree
+from gradjax.core.trees import Tree, name_of
 from gradjax.reporting.contents import Role, held_in
 
 # A leaf with more values than this is taken to be one that a dropped call leaves as it was.
@@ -28,6 +28,8 @@ class Counters(NamedTuple):
         streak: The guard's count of recent drops.
         not_diverged: The guards and members that are not marked as diverged.
         members_differ: Whether the members' last gradients differ, so that they are no replicas.
+        grad_norm: The largest finite gradient norm of the last call, or else 0.
+        largest_weights: For each parameter, its largest finite magnitude, but at least 1.
     """
 
     step: int
@@ -37,6 +39,8 @@ class Counters(NamedTuple):
     diverged: int
     not_diverged: int
     members_differ: int
+    grad_norm: float
+    largest_weights: np.ndarray
 
 
 class Form:
@@ -55,7 +59,9 @@ class Form:
             self._ending_in("guard", "diverged"),
             self._ending_in("guard", "guard_grad_norm"),
         ]
-        by_array = {id(own.array): own.role for own in held_in(tree, read(tree))}
+        # In a new state, an average of the weights may still be the same array as the weights.
+        held = sorted(held_in(tree, read(tree)), key=lambda own: own.role is Role.PARAMETER)
+        by_array = {id(own.array): own.role for own in held}
         roles = [by_array.get(id(leaf)) for leaf in flat.leaves]
         self.parameters = [place for place, role in enumerate(roles) if role is Role.PARAMETER]
         if not self.calls or not (self.parameters or Role.STATISTIC in roles):
@@ -94,18 +100,19 @@ class State:
         small = {place: self.leaves[place] for place in self.form.small}
         arrays = {place: leaf for place, leaf in small.items() if isinstance(leaf, Array)}
         counters = [[self.leaves[place] for place in own] for own in self.form.counters]
-        copies, self._counters = _copy_and_count(arrays, counters)
+        weights = [self.leaves[place] for place in self.form.parameters]
+        copies, self._counts, self._sizes = _copy_and_count(arrays, counters, weights)
         self.small = small | copies
 
     @functools.cached_property
     def counters(self) -> Counters:
         """Reading them waits for the call that has made this state."""
-        return Counters(*np.asarray(self._counters).tolist())
+        sizes = np.asarray(self._sizes)
+        return Counters._make([*np.asarray(self._counts).tolist(), sizes[0], sizes[1:]])
 
-    @functools.cached_property
-    def largest_weight(self) -> float:
-        """The largest magnitude among the parameters. Infinities do not count."""
-        return float(_largest([self.leaves[place] for place in self.form.parameters]))
+    def name_of_parameter(self, index: int) -> str:
+        """The path of the parameter that has this index in `largest_weights`."""
+        return name_of(self.form.paths[self.form.parameters[index]][1:])
 
     @property
     def spans_processes(self) -> bool:
@@ -120,19 +127,22 @@ class State:
 
 
 @jax.jit
-def _copy_and_count(small: dict[int, Array], counters: list[list[Array]]) -> tuple[Any, Array]:
-    calls, overflows, spikes, streaks, marks, norms = counters
-    norms = [jnp.nan_to_num(norm, nan=-1.0) for norm in norms]
+def _copy_and_count(
+    small: dict[int, Array], counters: list[list[Array]], weights: list[Array]
+) -> tuple[Any, Array, Array]:
+    calls, overflows, spikes, streaks, marks, gradient_norms = counters
+    norms = [jnp.nan_to_num(norm, nan=-1.0) for norm in gradient_norms]
     totals = [
         functools.reduce(jnp.maximum, map(jnp.max, calls)),
         *(sum(map(jnp.sum, own)) for own in (overflows, spikes, streaks, marks)),
         sum(jnp.sum(~mark) for mark in marks),
         sum(jnp.sum(norm.max() > norm.min()) for norm in norms),
     ]
-    return jax.tree.map(jnp.copy, small), jnp.array(totals, jnp.int32)
+    norm = jnp.max(jnp.array(list(map(_largest, gradient_norms))))
+    sizes = [norm, *(jnp.maximum(_largest(weight), 1) for weight in weights)]
+    return jax.tree.map(jnp.copy, small), jnp.array(totals, jnp.int32), jnp.array(sizes)
 
 
-@jax.jit
-def _largest(leaves: list[Array]) -> Array:
-    sizes = [float32(jnp.abs(for_arithmetic(leaf))) for leaf in leaves]
-    return jnp.array([0, *(jnp.max(x, where=jnp.isfinite(x), initial=0) for x in sizes)]).max()
+def _largest(array: Array) -> Array:
+    sizes = float32(jnp.abs(for_arithmetic(array)))
+    return jnp.max(sizes, where=jnp.isfinite(sizes), initial=0)

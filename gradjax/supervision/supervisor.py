@@ -32,14 +32,15 @@ def supervise(
 
     Call the result exactly as you call `train_step`, from Python and outside `jit`. On a healthy
     run it gives the same bits. It keeps up to four snapshots of the state in host memory. If the
-    run has diverged, or its weights are broken, it goes back to one from before the trouble. Your
-    data goes on, so the bad batches are left behind. With `rate_factor` in the chain it also goes
-    back if attention logits run away, and then divides the learning rate by 3.
+    run has diverged, or a weight is not finite or has leapt, it goes back to a snapshot from before
+    the trouble. Your data goes on, so the bad batches are left behind. With `rate_factor` in the
+    chain it also goes back if attention logits run away, and then divides the learning rate by 3.
 
     The result has two attributes. `history` is a list of rows for `explain` and `plot_metrics`.
     `incidents` lists the latest 100 dropped calls and rollbacks, each with its `step`, its `kind`
     (`"overflow"`, `"spike"` or `"rollback"`), a `text` and its `arguments`.
-    `check_numerics(train_step)(*incident.arguments)` replays such a call.
+    `check_numerics(train_step)(*incident.arguments)` replays such a call. Keyword-only arguments
+    are in its `keywords`.
 
     Args:
         train_step: Returns the new values of its first `carried` arguments first, and may donate
@@ -129,18 +130,21 @@ class Supervised:
 
         # The last call is looked at only now, so that the loop could load this batch meanwhile.
         state = watch.review(given, is_row=False)
-        self._raise_if_intact(given)
         arguments = signature.with_state(arguments, state.parts)
         self._form = state.form
 
         is_row = (self._calls + 1) % watch.every == 0
         figures = watch.figures(arguments) if is_row or not watch.first_row else {}
+        if state is given:
+            self._raise_if_intact(given)
         others = signature.with_state(arguments, (None,) * len(state.parts))
         copies = self._copies(others, is_first)
-        result = self._train_step(*arguments[:-1], **arguments[-1])
+        result = self._run(arguments, restored=None if state is given else state)
         self._calls += 1
         if is_first:
             self._signature = signature = self._checked(signature, arguments, result, state)
+            # In the first state, several leaves may have been one array.
+            self._form = None
 
         self._donated_arguments |= {i for i, own in enumerate(others) if _is_donated(own)}
         kept = [copies[i] if i in self._donated_arguments else x for i, x in enumerate(others)]
@@ -151,10 +155,25 @@ class Supervised:
         watch.call = Call(signature, kept, state.counters, state.small, scalars, donated)
         self._last_state = signature.state_after(arguments, result)
         if is_row:
-            self._last_state = watch.review(State(self._last_state, self._form), is_row).parts
-            result = signature.result_with(result, self._last_state)
-            self._raise_if_intact(given)
+            left = State(self._last_state, self._form)
+            reviewed = watch.review(left, is_row)
+            self._last_state = reviewed.parts
+            result = signature.result_with(result, reviewed.parts)
+            if state is given and reviewed is left:
+                self._raise_if_intact(given)
         return result
+
+    def _run(self, arguments: list[Any], restored: State | None) -> Any:
+        """Calls the step. If that fails just after a rollback, the error carries the new state."""
+        try:
+            return self._train_step(*arguments[:-1], **arguments[-1])
+        except Exception as error:
+            if restored is not None:
+                error.add_note(
+                    "The run was rolled back. Go on from this error's attribute `state`."
+                )
+                vars(error)["state"] = restored.tree
+            raise
 
     def _by_position(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """The arguments, and last a dict of those that can only be given by keyword."""
@@ -207,7 +226,7 @@ class Supervised:
         return [kept(place, argument) for place, argument in enumerate(arguments)]
 
     def _raise_if_intact(self, given: State) -> None:
-        """An error waits for the next call if the caller would else be left without a state."""
+        """An error waits for the next call if the caller would else lose a state or a rollback."""
         if self._watch.error and (given.flat.objects or not _is_donated(given.leaves)):
             self._watch.raise_any_error()
 

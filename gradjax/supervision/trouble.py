@@ -2,7 +2,8 @@
 
 A false rollback harms a healthy run. A loss also rises in a curriculum, after a warm restart and in
 a GAN, and spikes are also frequent under sparse rewards. So those findings are only logged. What
-counts is what no change of the data can explain: weights that are broken, or that have grown.
+counts is what no change of the data can explain: weights that are broken, and growth that also
+shows on the first batch.
 """
 
 from collections.abc import Callable
@@ -10,14 +11,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradjax.core.trees import some_of
 from gradjax.reporting.finding import Finding
 from gradjax.supervision.snapshots import Snapshot
-from gradjax.supervision.state import State
+from gradjax.supervision.state import Counters, State
 
-_BROKEN = ("diverged", "nonfinite_parameters", "nonfinite_moments", "exploded_weights")
+_BROKEN = ("diverged", "nonfinite_parameters", "nonfinite_moments", "leapt_weights")
 _SIGNS = ("attention_logits", "activations", "rising_loss")
-# From one snapshot to the next, no healthy run's largest weight grows by this factor.
-_EXPLOSION = 30
+# A weight has leapt if one call multiplies it by this, and takes it further than gradient descent
+# at the highest of all usual rates could have.
+_LEAP = 30
+_HIGHEST_RATE = 10
 # Logits that pass this soon after a rollback show that the rate is still too high.
 _RELAPSE = 35
 
@@ -31,18 +35,26 @@ class Trouble(NamedTuple):
     text: str
 
 
-def exploded_weights(state: State, row: dict[str, Any], last: Snapshot) -> list[Finding]:
-    """The finding on weights that have leapt since the last snapshot, unless the loss fell."""
-    key = "loss" if "loss" in row else "grad_norm"
-    has_leapt = state.largest_weight > _EXPLOSION * max(last.largest_weight, 1)
-    if not has_leapt or row[key] <= last.row.get(key, np.inf):
+def leapt_weights(state: State, before: Counters, is_dropped: bool) -> list[Finding]:
+    """The finding on weights that the last call has made huge, although its gradient was not."""
+    after = state.counters
+    is_same_model = after.largest_weights.shape == before.largest_weights.shape
+    # Only a single step can be judged, and a second-order method may need to leap at first.
+    if not is_same_model or after.step > before.step + 1 or after.step <= 2:
         return []
+    reach = 0 if is_dropped else _HIGHEST_RATE * after.grad_norm
+    limits = np.maximum(_LEAP * before.largest_weights.astype(float), reach)
+    leapt = np.flatnonzero(after.largest_weights > limits)
+    if not leapt.size:
+        return []
+    names = tuple(map(state.name_of_parameter, leapt))
     text = (
-        f"The largest weight has leapt from {last.largest_weight:.3g} to "
-        f"{state.largest_weight:.3g} since step {last.step}. Either the learning rate is far too "
-        "high, or something other than the optimizer has written to it."
+        f"In one step, a weight in {some_of(names)} has leapt to "
+        f"{after.largest_weights[leapt].max():.3g}, which its gradient does not explain. Either "
+        "something other than the optimizer has written to it, or the optimizer has failed."
     )
-    return [Finding("exploded_weights", None, (), text)]
+    # No snapshot so far holds that weight.
+    return [Finding("leapt_weights", after.step + 1, names, text)]
 
 
 def relapse(row: dict[str, Any], start: Snapshot) -> list[Finding]:
@@ -81,7 +93,9 @@ def trouble_in(
     signs = [own for own in found if is_back and own.kind in _SIGNS]
     onset = min((own.step for own in causes + signs if own.step), default=state.counters.step)
     has_cause, negated_onset = state.agreed(bool(causes), -onset)
-    text = "\n".join(own.text for own in causes) or "Another process has found trouble."
+    # The further lines of a finding advise what a rollback does.
+    first_lines = [own.text.partition(".\n")[0].removesuffix(".") + "." for own in causes]
+    text = "\n".join(first_lines) or "Another process has found trouble."
     kinds = [own.kind for own in causes]
     return Trouble(not is_broken, -negated_onset, kinds, text) if has_cause else None
 

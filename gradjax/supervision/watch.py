@@ -19,7 +19,7 @@ from gradjax.reporting.metrics import metrics
 from gradjax.supervision.evidence import Evidence
 from gradjax.supervision.snapshots import Snapshot, Snapshots
 from gradjax.supervision.state import State
-from gradjax.supervision.trouble import Trouble, exploded_weights, relapse, trouble_in
+from gradjax.supervision.trouble import Trouble, leapt_weights, relapse, trouble_in
 
 Row = dict[str, Any]
 
@@ -82,10 +82,14 @@ class Watch:
     def review(self, state: State, is_row: bool) -> State:
         """Looks at the latest call, once. It returns the state to go on with."""
         call = self.call
-        if call is None or (call.is_reviewed and not state.counters.diverged):
+        if call is None:
+            return state
+        is_dropped = call.drop_in(state) is not None
+        leapt = leapt_weights(state, call.before, is_dropped)
+        is_urgent = state.counters.diverged or leapt
+        if call.is_reviewed and not is_urgent:
             return state
         call.is_reviewed = True
-        is_dropped = call.drop_in(state) is not None
         self._has_moved |= not is_dropped
         self._is_sweep |= bool(state.counters.members_differ)
         if not is_dropped and not self.first_row:
@@ -93,13 +97,13 @@ class Watch:
             self._first_arguments = call.arguments
             self.history.baseline = self.history.baseline or self.first_row
         self.record_drop(state)
-        if not (is_row or call.is_incident or state.counters.diverged):
+        if not (is_row or call.is_incident or is_urgent):
             return state
 
         row = self._row(state)
         if is_row:
             self.history.append(row)
-        found = self._findings(state, row) + exploded_weights(state, row, self._snapshots.kept[-1])
+        found = self._findings(state, row) + leapt
         trouble = self._trouble(state, row, found, is_row)
         # A drop and the cause of a rollback are logged with their incidents.
         in_incidents = ["overflow", "spike", *(trouble.kinds if trouble else ())]
@@ -141,10 +145,11 @@ class Watch:
                 raise ValueError(f"probe must return a dict, got a {type(figures).__name__}.")
         except Exception as error:
             error.add_note(
-                "gradjax.supervise calls probe with the arguments of train_step, so write: "
-                "probe=lambda state, batch: stats(state.params, batch, state=state)"
+                "This came from the probe of gradjax.supervise, which gets the arguments of "
+                "train_step: probe=lambda state, batch: stats(state.params, batch, state=state)"
             )
-            raise
+            self._fail(error)
+            return {}
         return figures
 
     def raise_any_error(self) -> None:
@@ -182,7 +187,8 @@ class Watch:
 
     def _on_first_batch(self, state: State, row: Row) -> list[Finding]:
         figures = self.figures(self.call.signature.with_state(self._first_arguments, state.parts))
-        return self._findings(state, row | {key: _number(x) for key, x in figures.items()})
+        row = row | {key: _number(x) for key, x in figures.items()}
+        return self._findings(state, row) if figures else []
 
     def _is_routine(self, state: State) -> bool:
         """Whether the overflow is one by which a dynamic loss scale finds its limit."""
@@ -201,6 +207,8 @@ class Watch:
         is_rate = trouble.is_slow or (self._rollbacks and self._has_moved)
         divisor = _RATE_DIVISOR if is_rate and state.form.rate_factors else 1
         self._snapshots.forget_from(trouble.onset)
+        if "leapt_weights" not in trouble.kinds:
+            self._snapshots.forget_explosion(state)
         target = self._snapshots.kept[-1].step
         lowered = f", and the learning rate was divided by {divisor}" if divisor > 1 else ""
         text = f"After step {step} the run went back to step {target}{lowered}.\n{trouble.text}"

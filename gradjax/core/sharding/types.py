@@ -16,6 +16,12 @@ Axes: TypeAlias = tuple[str, ...]
 AxisName: TypeAlias = str | tuple[str, ...] | None
 
 
+class HostCopy(np.ndarray):
+    """The values of an array that was split over devices, with the sharding that it had."""
+
+    split_as: Any = None
+
+
 def as_axes(axis_name: AxisName) -> Axes:
     """No name, one name or several, as a tuple."""
     if axis_name is None:

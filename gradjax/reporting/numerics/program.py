@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding
 from gradjax.core import checks
 from gradjax.core.flat import Flat, nnx_objects
 from gradjax.core.loss_scale import LossScale
+from gradjax.core.sharding.types import HostCopy
 from gradjax.core.states import find
 from gradjax.core.trees import Path, name_of
 from gradjax.pipeline.guard import GuardState
@@ -61,7 +62,7 @@ class Program:
         # Under jit even an array of zeros is a tracer.
         _check_usable({"": jnp.zeros(()), **by_name})
         earlier_scales = _scales_of_overflows((args, kwargs))
-        arrays = [jnp.asarray(earlier_scales.get(id(array), array)) for array in given.values()]
+        arrays = [_on_device(earlier_scales.get(id(array), array)) for array in given.values()]
         self.result_paths: list[str] = []
 
         def of_arrays(*arrays: Array) -> tuple[list[Any], list[GuardState]]:
@@ -104,6 +105,13 @@ class Program:
         self.devices = [*(shardings[0].mesh.devices.flat if shardings else ()), *jax.devices()]
         has_streams = any(path[-1] == "count" and (*path[:-1], "key") in paths for path in paths)
         self.has_new_streams = has_streams and any(np.any(x.overflowed) for x in self.old_guards)
+
+
+def _on_device(array: Any) -> Array:
+    """The arguments of an incident go back to the devices that they came from."""
+    if isinstance(array, HostCopy):
+        return jax.device_put(np.asarray(array), array.split_as)
+    return jnp.asarray(array)
 
 
 def _traced_leaves(flat: Flat) -> dict[int, Any]:
