@@ -8,7 +8,9 @@ from typing import Any
 import jax
 from jax.tree_util import GetAttrKey, keystr
 
-from gradjax.core.trees import Path, Tree, is_nnx, named_leaves
+from gradjax.core.trees import Path, Tree, is_nnx_class, named_leaves
+
+_OBJECTS = ("Pytree", "Variable")
 
 
 class Flat:
@@ -16,7 +18,9 @@ class Flat:
 
     def __init__(self, tree: Tree) -> None:
         items, structure = jax.tree.flatten(tree, is_leaf=_is_object)
-        self.objects = {place: item for place, item in enumerate(items) if _is_object(item)}
+        classes: Any = set(map(type, items))
+        of_nnx = {cls for cls in classes if is_nnx_class(cls, *_OBJECTS)}
+        self.objects = {place: item for place, item in enumerate(items) if type(item) in of_nnx}
         self._places = [place for place in range(len(items)) if place not in self.objects]
         # One split of all objects keeps the variables that they share.
         parts: Any = _nnx().split(self.objects) if self.objects else (None, None)
@@ -54,7 +58,8 @@ def nnx_objects(tree: Tree) -> Tree:
 
 
 def _is_object(node: Any) -> bool:
-    return is_nnx(node, "Pytree", "Variable")
+    cls: Any = type(node)
+    return is_nnx_class(cls, *_OBJECTS)
 
 
 def _nnx() -> Any:

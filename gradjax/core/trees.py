@@ -1,5 +1,6 @@
 """Which leaves of a tree are gradients, and what they are called."""
 
+import functools
 import itertools
 import operator
 import sys
@@ -63,9 +64,10 @@ def nnx_classes(*names: str) -> tuple[type, ...]:
     return tuple(getattr(nnx, name) for name in names) if nnx else ()
 
 
-def is_nnx(node: Any, *names: str) -> bool:
-    """Whether the node is of one of those classes. `isinstance` is slow with their metaclasses."""
-    return any(cls in type(node).__mro__ for cls in nnx_classes(*names))
+@functools.lru_cache
+def is_nnx_class(cls: Any, *names: str) -> bool:
+    """Whether the class is one of those. The cache saves the slow test of their metaclasses."""
+    return issubclass(cls, nnx_classes(*names))
 
 
 def is_fp8_variable(node: Any) -> bool:
@@ -193,4 +195,5 @@ def decode_names(text: Any) -> list[str]:
 
 
 def _is_box(node: Any) -> bool:
-    return is_nnx(node, "Variable") or meta.AxisMetadata in type(node).__mro__
+    cls: Any = type(node)
+    return is_nnx_class(cls, "Variable") or meta.AxisMetadata in cls.__mro__

@@ -62,7 +62,7 @@ def held_in(tree: Tree, nodes: list[Node]) -> list[Held]:
     @functools.cache
     def scalar_rank(owner: Node) -> int:
         """The rank that a count has in this state. It is above 0 under `vmap`."""
-        ranks = [np.ndim(array) for _, array in arrays_in(owner.source) if not is_inexact(array)]
+        ranks = [np.ndim(leaf) for leaf in jax.tree.leaves(owner.source) if not is_inexact(leaf)]
         return min(ranks, default=0)
 
     def role_of(path: Path, array: Any) -> Role | None:

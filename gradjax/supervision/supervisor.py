@@ -177,7 +177,8 @@ class Supervised:
 
     def _by_position(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """The arguments, and last a dict of those that can only be given by keyword."""
-        if any(map(checks.is_traced, jax.tree.leaves((args, kwargs)))):
+        classes = set(map(type, jax.tree.leaves((args, kwargs))))
+        if any(issubclass(cls, jax.core.Tracer) for cls in classes):
             raise ValueError(
                 "The function from supervise runs on the host, and cannot stand inside jit, scan "
                 "or vmap. Put those inside, as in gradjax.supervise(jax.jit(train_step))."

@@ -47,7 +47,7 @@ def leapt_weights(state: State, before: Counters, is_dropped: bool) -> list[Find
     leapt = np.flatnonzero(after.largest_weights > limits)
     if not leapt.size:
         return []
-    names = tuple(map(state.name_of_parameter, leapt))
+    names = tuple(map(state.name_of_parameter, leapt.tolist()))
     text = (
         f"In one step, a weight in {some_of(names)} has leapt to "
         f"{after.largest_weights[leapt].max():.3g}, which its gradient does not explain. Either "

@@ -144,7 +144,7 @@ def check_params(params: Tree) -> None:
     """Raises if the parameters are an NNX module."""
 
     def is_module(node: Any) -> bool:
-        return trees.is_nnx(node, "Module")
+        return isinstance(node, trees.nnx_classes("Module"))
 
     if any(map(is_module, jax.tree.leaves(params, is_leaf=is_module))):
         raise ValueError(

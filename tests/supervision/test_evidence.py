@@ -6,13 +6,16 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import gradjax
-from tests.helpers import close, identical
+from tests.helpers import close, identical, mesh_of
 from tests.supervision.runs import (
     batch,
     chain,
     kinds,
+    loss_fn,
     new_state,
     plain_step,
     supervised,
@@ -134,3 +137,35 @@ def test_the_replay_of_an_incident_without_its_state_names_the_fix():
     train(step, new_state(), [1, np.nan, 1, np.nan, 1])
     with pytest.raises(AttributeError, match="raise keep="):
         gradjax.check_numerics(train_step)(*step.incidents[0].arguments)
+
+
+def test_an_incident_of_a_shard_map_on_an_explicit_mesh_replays():
+    mesh = mesh_of(True, data=2)
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=(P(), P("data")), out_specs=P())
+    def mapped_step(state, target):
+        grad_fn = gradjax.value_and_grad(loss_fn, axis_name="data")
+        return state.apply_gradients(grads=grad_fn(state.params, target, state=state)[1])
+
+    step = gradjax.supervise(mapped_step)
+    target = jax.device_put(np.float32([1, 1, np.nan, 1]), NamedSharding(mesh, P("data")))
+    step(jax.device_put(new_state(), NamedSharding(mesh, P())), target)
+    arguments = step.incidents[0].arguments
+    assert isinstance(arguments[1], np.ndarray)
+    origin = gradjax.check_numerics(mapped_step)(*arguments).origin
+    assert (origin.path, origin.index) == ("target", (2,))
+
+
+def test_a_scale_that_grows_often_makes_no_incidents():
+    @jax.jit
+    def half_step(state):
+        grad_fn = gradjax.value_and_grad(lambda params, _: params["w"][0].astype(jnp.float16))
+        _, grads, stats = grad_fn(state.params, None, state=state)
+        return state.apply_gradients(grads=grads, stats=stats)
+
+    step = gradjax.supervise(half_step)
+    state = new_state(loss_scale=gradjax.dynamic_loss_scale(scale_window=3))
+    for _ in range(200):
+        state = step(state)
+    assert (gradjax.metrics(state)["skipped_steps"], step.incidents) == (50, [])

@@ -182,3 +182,38 @@ def test_bad_arguments_are_refused():
             supervised(**options)
     with pytest.raises(ValueError, match="probe must return a dict"):
         supervised(probe=lambda state, target: 1.0)(new_state(), batch(1))
+
+
+def test_a_callback_that_raises_on_a_rollback_does_not_undo_it():
+    def on_incident(incident):
+        raise OSError("The disk is full.")
+
+    step = gradjax.supervise(jax.jit(plain_step), on_incident=on_incident, every=4)
+    state = train(step, new_state(optax.adam(0.1)), [1] * 7)
+    broken = optax.tree.set(state.opt_state, nu={"w": jnp.full(SIZE, jnp.inf)})
+    state = train(step, state.replace(opt_state=broken), [1])
+    with pytest.raises(OSError, match="disk"):
+        step(state, batch(1))
+    assert (state.step, gradjax.findings(state)) == (4, [])
+
+
+def test_a_step_that_fails_just_after_a_rollback_hands_over_the_state():
+    step = supervised()
+    state = train(step, new_state(), [1, 2, 3, 4, np.nan, np.nan, np.nan])
+    with pytest.raises(IndexError) as caught:
+        step(state, np.ones(()))
+    close(train(step, caught.value.state, [5]).params["w"], weight_after([1, 2, 3, 4, 5]))
+
+
+def test_a_probe_that_fails_just_after_a_rollback_waits_for_the_next_call():
+    step = supervised(probe=lambda state, target: {"inverse": 1 / float(target[0])})
+    state = train(step, new_state(), [1, 2, 3, 4, np.nan, np.nan, np.nan, 0])
+    with pytest.raises(ZeroDivisionError):
+        step(state, batch(1))
+    close(state.params["w"], weight_after([1, 2, 3, 4, 0]))
+
+
+def test_explain_says_that_it_leaves_out_what_a_rollback_has_undone():
+    step = supervised()
+    state = train(step, new_state(), [1] * 4 + [np.nan] * 3 + [1] * 5)
+    assert "rollback has undone" in gradjax.explain(state, history=step.history)
