@@ -10,22 +10,13 @@ from gradjax.supervision.state import State
 _MOST_SNAPSHOTS = 4
 # The snapshots reach back at least this many rows, and at most twice as many.
 _REACH = 100
-# Weights explode if they grow by the first factor in each row, and by the second in all.
-_FAST_GROWTH = 1.5
-_EXPLOSION = 30
 
 
 class Snapshot(NamedTuple):
-    """A state on the host, with its row of the history.
-
-    Attributes:
-        is_growing: Whether its weights had grown fast since the snapshot before.
-    """
+    """A state on the host, with its row of the history."""
 
     step: int
     row: dict[str, Any]
-    largest_weight: float
-    is_growing: bool
     leaves: list[Any]
 
 
@@ -40,12 +31,10 @@ class Snapshots:
     def take(self, state: State, row: dict[str, Any]) -> None:
         """Adds the state. Another one goes first, so that the host never holds one too many."""
         step = state.counters.step
-        largest = state.counters.largest_weights.max(initial=1)
-        is_growing = bool(self.kept) and largest > _FAST_GROWTH * self.kept[-1].largest_weight
         if len(self.kept) == _MOST_SNAPSHOTS:
             del self.kept[self._least_needed(step)]
         leaves = list(map(to_host, state.leaves)) if self._copies else []
-        self.kept.append(Snapshot(step, row, largest, is_growing, leaves))
+        self.kept.append(Snapshot(step, row, leaves))
 
     def _least_needed(self, step: int) -> int:
         """The index of the snapshot to give up for one at this step."""
@@ -62,13 +51,6 @@ class Snapshots:
     def forget_from(self, step: int) -> None:
         """Drops those from this step on, except for the oldest."""
         self.kept[1:] = [own for own in self.kept[1:] if own.step < step]
-
-    def forget_explosion(self, state: State) -> None:
-        """If the weights of `state` have exploded, drops those in which they had begun to."""
-        calm = max(i for i, own in enumerate(self.kept) if i == 0 or not own.is_growing)
-        largest = state.counters.largest_weights.max(initial=1)
-        if largest > _EXPLOSION * self.kept[calm].largest_weight:
-            del self.kept[calm + 1 :]
 
     def restored(self, state: State, divisor: float, donated: list[bool]) -> State:
         """The latest snapshot in place of `state`, whose rate factor is divided by `divisor`.

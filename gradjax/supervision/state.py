@@ -42,6 +42,11 @@ class Counters(NamedTuple):
     grad_norm: float
     largest_weights: np.ndarray
 
+    @property
+    def largest_weight(self) -> float:
+        """The largest over all parameters."""
+        return self.largest_weights.max(initial=1)
+
 
 class Form:
     """Which leaves of a state are which. It is worked out once for each structure."""
@@ -107,7 +112,7 @@ class State:
     @functools.cached_property
     def counters(self) -> Counters:
         """Reading them waits for the call that has made this state."""
-        sizes = np.asarray(self._sizes)
+        sizes = np.asarray(self._sizes).astype(float)
         return Counters._make([*np.asarray(self._counts).tolist(), sizes[0], sizes[1:]])
 
     def name_of_parameter(self, index: int) -> str:

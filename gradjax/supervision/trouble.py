@@ -11,17 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradjax.core.trees import some_of
 from gradjax.reporting.finding import Finding
 from gradjax.supervision.snapshots import Snapshot
-from gradjax.supervision.state import Counters, State
+from gradjax.supervision.state import State
 
-_BROKEN = ("diverged", "nonfinite_parameters", "nonfinite_moments", "leapt_weights")
+_BROKEN = ("diverged", "nonfinite_parameters", "nonfinite_moments", "leapt_weights", "explosion")
 _SIGNS = ("attention_logits", "activations", "rising_loss")
-# A weight has leapt if one call multiplies it by this, and takes it further than gradient descent
-# at the highest of all usual rates could have.
-_LEAP = 30
-_HIGHEST_RATE = 10
 # Logits that pass this soon after a rollback show that the rate is still too high.
 _RELAPSE = 35
 
@@ -33,28 +28,6 @@ class Trouble(NamedTuple):
     onset: int
     kinds: list[str]
     text: str
-
-
-def leapt_weights(state: State, before: Counters, is_dropped: bool) -> list[Finding]:
-    """The finding on weights that the last call has made huge, although its gradient was not."""
-    after = state.counters
-    is_same_model = after.largest_weights.shape == before.largest_weights.shape
-    # Only a single step can be judged, and a second-order method may need to leap at first.
-    if not is_same_model or after.step > before.step + 1 or after.step <= 2:
-        return []
-    reach = 0 if is_dropped else _HIGHEST_RATE * after.grad_norm
-    limits = np.maximum(_LEAP * before.largest_weights.astype(float), reach)
-    leapt = np.flatnonzero(after.largest_weights > limits)
-    if not leapt.size:
-        return []
-    names = tuple(map(state.name_of_parameter, leapt.tolist()))
-    text = (
-        f"In one step, a weight in {some_of(names)} has leapt to "
-        f"{after.largest_weights[leapt].max():.3g}, which its gradient does not explain. Either "
-        "something other than the optimizer has written to it, or the optimizer has failed."
-    )
-    # No snapshot so far holds that weight.
-    return [Finding("leapt_weights", after.step + 1, names, text)]
 
 
 def relapse(row: dict[str, Any], start: Snapshot) -> list[Finding]:

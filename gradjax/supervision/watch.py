@@ -19,7 +19,8 @@ from gradjax.reporting.metrics import metrics
 from gradjax.supervision.evidence import Evidence
 from gradjax.supervision.snapshots import Snapshot, Snapshots
 from gradjax.supervision.state import State
-from gradjax.supervision.trouble import Trouble, leapt_weights, relapse, trouble_in
+from gradjax.supervision.trouble import Trouble, relapse, trouble_in
+from gradjax.supervision.weights import Growth, leapt_weights
 
 Row = dict[str, Any]
 
@@ -65,6 +66,7 @@ class Watch:
         self._paths = state.form.paths
         self._snapshots = Snapshots(self.every, copies=self._max_rollbacks > 0)
         self._snapshots.take(state, self.first_row)
+        self._growth = Growth(state.counters, state.counters)
         self._rollbacks = 0
         self._healthy_from = 0
         self._probation: tuple[Snapshot, int] | None = None
@@ -85,8 +87,10 @@ class Watch:
         if call is None:
             return state
         is_dropped = call.drop_in(state) is not None
-        leapt = leapt_weights(state, call.before, is_dropped)
-        is_urgent = state.counters.diverged or leapt
+        if not is_dropped:
+            self._growth = self._growth.after(state.counters)
+        huge = leapt_weights(state, call.before, is_dropped) or self._growth.explosion(is_dropped)
+        is_urgent = state.counters.diverged or huge
         if call.is_reviewed and not is_urgent:
             return state
         call.is_reviewed = True
@@ -103,7 +107,7 @@ class Watch:
         row = self._row(state)
         if is_row:
             self.history.append(row)
-        found = self._findings(state, row) + leapt
+        found = self._findings(state, row) + huge
         trouble = self._trouble(state, row, found, is_row)
         # A drop and the cause of a rollback are logged with their incidents.
         in_incidents = ["overflow", "spike", *(trouble.kinds if trouble else ())]
@@ -207,8 +211,6 @@ class Watch:
         is_rate = trouble.is_slow or (self._rollbacks and self._has_moved)
         divisor = _RATE_DIVISOR if is_rate and state.form.rate_factors else 1
         self._snapshots.forget_from(trouble.onset)
-        if "leapt_weights" not in trouble.kinds:
-            self._snapshots.forget_explosion(state)
         target = self._snapshots.kept[-1].step
         lowered = f", and the learning rate was divided by {divisor}" if divisor > 1 else ""
         text = f"After step {step} the run went back to step {target}{lowered}.\n{trouble.text}"
@@ -224,6 +226,7 @@ class Watch:
         self._logged_until.clear()
         restored = self._snapshots.restored(state, divisor, self.call.donated)
         self.call.before = restored.counters
+        self._growth = Growth(restored.counters, restored.counters)
         return restored
 
     def _last_words(self, state: State, trouble: Trouble) -> FloatingPointError:

@@ -310,9 +310,7 @@ def test_a_sweep_goes_back_only_once_all_members_have_diverged():
 def test_the_snapshots_of_a_long_run_reach_back_100_to_200_rows():
     snapshots = Snapshots(every=1, copies=False)
     for row in range(2000):
-        snapshots.take(
-            SimpleNamespace(counters=SimpleNamespace(step=row, largest_weights=np.ones(1))), {}
-        )
+        snapshots.take(SimpleNamespace(counters=SimpleNamespace(step=row)), {})
         ages = [row - own.step for own in snapshots.kept]
         assert min(row, 100) <= ages[0] <= 200
         assert len(ages) <= 4

@@ -54,9 +54,18 @@ def test_targets_that_become_huge_are_no_trouble(size):
     assert step.incidents == []
 
 
-def test_an_explosion_goes_back_to_before_it_began():
+def test_targets_that_keep_growing_are_no_trouble():
+    targets = 1.03 ** np.arange(400)
     step = supervised()
-    state = train(step, new_state(chain(rate=3.0)), [1] * 140)
+    close(train(step, new_state(), targets).params["w"], weight_after(targets))
+    assert step.incidents == []
+
+
+@pytest.mark.parametrize("every", [1, 4, 50])
+@pytest.mark.parametrize("rate", [2.3, 3.0, 4.5])
+def test_an_explosion_goes_back_to_before_it_began(every, rate):
+    step = supervised(every=every)
+    state = train(step, new_state(chain(rate=rate)), [1] * 100)
     assert len(rollbacks(step)) == 2
     close((state.params["w"], gradjax.metrics(state)["rate_factor"]), (1, 1 / 3))
 
