@@ -176,7 +176,8 @@ def test_in_an_nnx_optimizer(name, tx):
 @pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map", "unchecked"])
 def test_sharded_like_one_device(name, mode):
     mesh = mesh_of(mode == "explicit", a=2, b=2)
-    needs_specs = (mode == "unchecked" or name == "adaptive") and name not in ("value", *ROUNDING)
+    is_elementwise = name in ("value", "rate_factor", *ROUNDING)
+    needs_specs = (mode == "unchecked" or name == "adaptive") and not is_elementwise
     layout = {"sharded_over": SPECS} if needs_specs else {}
     if name == "monitor":
         tx = gradjax.monitor(TRANSFORMS["skip_nonfinite"](**layout), every=2)
