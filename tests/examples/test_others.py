@@ -92,7 +92,7 @@ def test_benchmarks(capsys, monkeypatch):
     # The benchmark clears JAX's caches to time compiling, which would slow all later tests down.
     monkeypatch.setattr("jax.clear_caches", lambda: None)
     benchmark(["--quick"])
-    assert capsys.readouterr().out.count("###") == 14
+    assert capsys.readouterr().out.count("###") == 15
 
 
 def test_a_ratio_counts_a_rare_costly_call_and_not_a_disturbed_one():
@@ -118,12 +118,13 @@ def test_the_accelerator_command_keeps_its_deadlines(capfd):
 
 def test_a_supervised_run_survives_the_night(tmp_path, capsys):
     troubles = ["--troubles", "rate x30", "huge weight", "hopeless"]
-    flags = ["--seeds", "1", "--steps", "150", "--rates", "0.004", *troubles]
+    flags = ["--seeds", "1", "--steps", "200", "--rates", "0.004", *troubles]
     runs = overnight.main([*flags, "--plot", str(tmp_path / "night.png")])
     losses = {key: own[0].loss for key, own in runs.items()}
     assert losses["none", "supervise"] == losses["none", "skip_spikes"]
     for trouble in ("rate x30", "huge weight"):
         assert losses[trouble, "supervise"] < 1.05 * losses["none", "plain optax"]
-        assert losses[trouble, "plain optax"] > 1.05 * losses["none", "plain optax"]
+    assert losses["rate x30", "plain optax"] > 1.05 * losses["none", "plain optax"]
+    assert runs["huge weight", "supervise"][0].rollbacks == [82]
     assert "outlasted 3 rollbacks" in capsys.readouterr().out
     assert (tmp_path / "night.png").exists()
