@@ -136,8 +136,10 @@ class Run(NamedTuple):
 
 
 def with_huge_weight(state: Any) -> Any:
+    """Writes to the output layer. A huge weight in an inner layer is soon switched off."""
     params = jax.tree.map(lambda leaf: leaf, state.params)
-    params["Dense_1"]["kernel"] = params["Dense_1"]["kernel"].at[0, 0].set(1e4)
+    head = params[max(name for name in params if name.startswith("Dense"))]
+    head["bias"] = head["bias"].at[0].set(1e4)
     return state.replace(params=params)
 
 
