@@ -97,7 +97,11 @@ class History:
         """The key `step`, where it is there, or else the numbers of the rows from 1."""
         numbers = np.arange(self.rows.start, self.rows.stop, self.rows.step) + 1
         known = np.isfinite(self["step"]) if "step" in self else np.zeros(0, bool)
-        return np.interp(numbers, numbers[known], self["step"][known]) if known.any() else numbers
+        if not known.any():
+            return numbers
+        # Before the first row with a step and after the last, each row counts as one step.
+        beyond = numbers - np.clip(numbers, numbers[known][0], numbers[known][-1])
+        return np.interp(numbers, numbers[known], self["step"][known]) + beyond
 
     @functools.cached_property
     def is_current(self) -> np.ndarray:

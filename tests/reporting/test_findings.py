@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import gradjax
+from gradjax.reporting.history import History
 from tests.helpers import close
 from tests.reporting import curves
 
@@ -149,3 +150,8 @@ def test_the_plot_has_the_logits_and_the_activations_under_their_own_names():
     close(logits.lines[0].get_xdata(), range(1, 100, 10))
     assert logits.get_legend().get_texts()[0].get_text() == r" _a\$1\$"
     assert activations.collections[0].get_array().shape == (1, 10)
+
+
+def test_rows_before_and_after_those_with_a_step_keep_their_distance():
+    rows = [{"loss": 1.0} | ({"step": step} if step % 4 == 0 else {}) for step in range(101, 111)]
+    assert History.of(rows).steps.tolist() == list(range(101, 111))
