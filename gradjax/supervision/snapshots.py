@@ -71,4 +71,4 @@ class Snapshots:
                 leaves.append(to_device(copy, sharding))
             else:
                 leaves.append(to_host(copy))
-        return State(state.flat.rebuilt(leaves, in_place=True), state.form)
+        return State(state.flat.rebuilt(leaves, in_place=True), state.form, state.calls)

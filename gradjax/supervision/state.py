@@ -25,6 +25,7 @@ class Counters(NamedTuple):
 
     Attributes:
         step: The calls so far. A rollback does not set it back.
+        attempts: The steps that the guards have seen, added up.
         streak: The guard's count of recent drops.
         not_diverged: The guards and members that are not marked as diverged.
         members_differ: Whether the members' last gradients differ, so that they are no replicas.
@@ -33,6 +34,7 @@ class Counters(NamedTuple):
     """
 
     step: int
+    attempts: int
     overflows: int
     spikes: int
     streak: int
@@ -92,11 +94,13 @@ class State:
 
     Attributes:
         parts: Those arguments of the step that make up the state.
+        calls: The number of calls so far, if that is known.
         small: Copies of the leaves that even a dropped call may change, by their places.
     """
 
-    def __init__(self, parts: tuple[Any, ...], form: Form | None) -> None:
+    def __init__(self, parts: tuple[Any, ...], form: Form | None, calls: int | None = None) -> None:
         self.parts = parts
+        self.calls = calls
         self.tree = parts[0] if len(parts) == 1 else parts
         self.flat = Flat(parts)
         self.leaves = self.flat.leaves
@@ -112,8 +116,11 @@ class State:
     @functools.cached_property
     def counters(self) -> Counters:
         """Reading them waits for the call that has made this state."""
+        fewest_attempts, *counts = np.asarray(self._counts).tolist()
         sizes = np.asarray(self._sizes).astype(float)
-        return Counters._make([*np.asarray(self._counts).tolist(), sizes[0], sizes[1:]])
+        # A single guard numbers the steps, as in `explain`. Several may each keep another pace.
+        step = fewest_attempts if len(self.form.calls) == 1 or self.calls is None else self.calls
+        return Counters._make([step, *counts, sizes[0], sizes[1:]])
 
     def name_of_parameter(self, index: int) -> str:
         """The path of the parameter that has this index in `largest_weights`."""
@@ -138,7 +145,8 @@ def _copy_and_count(
     calls, overflows, spikes, streaks, marks, gradient_norms = counters
     norms = [jnp.nan_to_num(norm, nan=-1.0) for norm in gradient_norms]
     totals = [
-        functools.reduce(jnp.maximum, map(jnp.max, calls)),
+        functools.reduce(jnp.minimum, map(jnp.max, calls)),
+        sum(map(jnp.max, calls)),
         *(sum(map(jnp.sum, own)) for own in (overflows, spikes, streaks, marks)),
         sum(jnp.sum(~mark) for mark in marks),
         sum(jnp.sum(norm.max() > norm.min()) for norm in norms),

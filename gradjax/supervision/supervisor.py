@@ -95,6 +95,8 @@ class Supervised:
         self._signature: Any = None
         self._form: Any = None
         self._calls = 0
+        self._attempts_per_call = 0
+        self._has_other_steps = False
         self._last_state: tuple[Any, ...] = ()
         self._donated_arguments: set[int] = set()
 
@@ -110,7 +112,7 @@ class Supervised:
         leaves = jax.tree.leaves(self._last_state)
         is_readable = all(x.is_fully_addressable and not x.is_deleted() for x in _arrays(leaves))
         if leaves and is_readable and not self._watch.call.is_reviewed:
-            self._watch.record_drop(State(self._last_state, self._form))
+            self._watch.record_drop(State(self._last_state, self._form, self._calls))
             self._watch.raise_any_error()
         return self._watch.evidence.incidents
 
@@ -122,11 +124,7 @@ class Supervised:
         arguments = self._by_position(args, kwargs)
         is_first = self._signature is None
         signature = self._signature or self._first_signature(arguments)
-        given = State(signature.state_in(arguments), self._form)
-        if is_first or not watch.is_continued_by(given):
-            raise_if_diverged(given.tree)
-            watch.start(given)
-            self._calls = given.counters.step
+        given = self._taken_in(signature.state_in(arguments), is_first)
 
         # The last call is looked at only now, so that the loop could load this batch meanwhile.
         state = watch.review(given, is_row=False)
@@ -154,14 +152,30 @@ class Supervised:
         kept = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, kept)
         watch.call = Call(signature, kept, state.counters, state.small, scalars, donated)
         self._last_state = signature.state_after(arguments, result)
-        if is_row:
-            left = State(self._last_state, self._form)
+        if is_row or is_first or self._has_other_steps:
+            left = State(self._last_state, self._form, self._calls)
             reviewed = watch.review(left, is_row)
             self._last_state = reviewed.parts
             result = signature.result_with(result, reviewed.parts)
             if state is given and reviewed is left:
                 self._raise_if_intact(given)
         return result
+
+    def _taken_in(self, parts: tuple[Any, ...], is_first: bool) -> State:
+        """The state that the caller has passed. If it is of another run, the watch starts anew."""
+        watch = self._watch
+        given = State(parts, self._form, self._calls)
+        if is_first or not watch.is_continued_by(given):
+            given = State(parts, given.form)
+            raise_if_diverged(given.tree)
+            watch.start(given)
+            self._calls = given.counters.step
+        elif watch.call:
+            # If the loop also takes steps with another function, a drop might be that function's.
+            # Each call is then looked at as soon as it returns.
+            attempts = given.counters.attempts - watch.call.before.attempts
+            self._has_other_steps |= attempts > self._attempts_per_call
+        return given
 
     def _run(self, arguments: list[Any], restored: State | None) -> Any:
         """Calls the step. If that fails just after a rollback, the error carries the new state."""
@@ -204,7 +218,8 @@ class Supervised:
         try:
             signature = signature.fitted_to(arguments, result)
             after = State(signature.state_after(arguments, result), before.form)
-            if after.counters.step == before.counters.step:
+            self._attempts_per_call = after.counters.attempts - before.counters.attempts
+            if not self._attempts_per_call:
                 raise ValueError(
                     "train_step has left the guard's count as it was. Return the new state, as in "
                     "`return state.apply_gradients(grads=grads), loss`."

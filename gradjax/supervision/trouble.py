@@ -64,7 +64,9 @@ def trouble_in(
             return None
         causes = _growth_in(on_first_batch())
     signs = [own for own in found if is_back and own.kind in _SIGNS]
-    onset = min((own.step for own in causes + signs if own.step), default=state.counters.step)
+    # No snapshot is taken during a streak of drops, so the start of a divergence does not matter.
+    onsets = [own.step for own in causes + signs if own.step and own.kind != "diverged"]
+    onset = min(onsets, default=state.counters.step)
     has_cause, negated_onset = state.agreed(bool(causes), -onset)
     # The further lines of a finding advise what a rollback does.
     first_lines = [own.text.partition(".\n")[0].removesuffix(".") + "." for own in causes]

@@ -10,6 +10,7 @@ import numpy as np
 
 from gradjax.core.sharding.types import on_host
 from gradjax.core.states import read
+from gradjax.core.trees import name_of, named_leaves
 from gradjax.pipeline.pipeline import pipelines_in
 from gradjax.reporting.diagnosis import explain, findings
 from gradjax.reporting.finding import Finding
@@ -78,7 +79,7 @@ class Watch:
 
     def is_continued_by(self, state: State) -> bool:
         """Whether the state belongs to the run so far, and is no earlier one."""
-        is_earlier = self.call and state.counters.step < self.call.before.step
+        is_earlier = self.call and state.counters.attempts < self.call.before.attempts
         return state.form.paths == self._paths and not is_earlier
 
     def review(self, state: State, is_row: bool) -> State:
@@ -93,7 +94,6 @@ class Watch:
         is_urgent = state.counters.diverged or huge
         if call.is_reviewed and not is_urgent:
             return state
-        call.is_reviewed = True
         self._has_moved |= not is_dropped
         self._is_sweep |= bool(state.counters.members_differ)
         if not is_dropped and not self.first_row:
@@ -101,6 +101,7 @@ class Watch:
             self._first_arguments = call.arguments
             self.history.baseline = self.history.baseline or self.first_row
         self.record_drop(state)
+        call.is_reviewed = True
         if not (is_row or call.is_incident or is_urgent):
             return state
 
@@ -129,7 +130,7 @@ class Watch:
         """Makes an incident of the latest call, if it was dropped and that was not routine."""
         call = self.call
         kind = call.drop_in(state)
-        if kind is None or call.is_incident:
+        if kind is None or call.is_incident or call.is_reviewed:
             return
         if kind == "overflow" and self._is_routine(state):
             return
@@ -154,7 +155,7 @@ class Watch:
             )
             self._fail(error)
             return {}
-        return figures
+        return {name_of(path): figure for path, figure in named_leaves(figures, is_leaf=None)}
 
     def raise_any_error(self) -> None:
         """Raises the error that is waiting, if there is one."""

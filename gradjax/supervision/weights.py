@@ -29,7 +29,8 @@ def leapt_weights(state: State, before: Counters, is_dropped: bool) -> list[Find
     after = state.counters
     is_same_model = after.largest_weights.shape == before.largest_weights.shape
     # Only a single step can be judged, and a second-order method may need to leap at first.
-    if not is_same_model or after.step > before.step + 1 or after.step <= 2:
+    is_single_step = after.attempts <= before.attempts + len(state.form.calls)
+    if not is_same_model or not is_single_step or after.step <= 2:
         return []
     reach = 0 if is_dropped else _HIGHEST_RATE * after.grad_norm
     limits = np.maximum(_LEAP * before.largest_weights, reach)

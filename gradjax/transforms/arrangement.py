@@ -97,6 +97,11 @@ def _check_rate_factor(factor: Node, earlier: list[Node], later: list[Node]) -> 
         )
     for node in earlier:
         is_before = node not in factor.outer and not _have_other_masks(node, factor)
+        if is_before and node.is_a(RateFactorState):
+            raise ValueError(
+                "rate_factor stands twice in the chain, so a rollback would lower the rate twice. "
+                "Keep only the last one."
+            )
         if is_before and node.is_a((optax.contrib.ScheduleFreeState, optax.LookaheadState)):
             raise ValueError(
                 "rate_factor stands after an optimizer that tracks its own iterates, whose updates "

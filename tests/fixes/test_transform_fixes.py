@@ -138,6 +138,8 @@ def test_the_rate_factor_ends_the_chain_of_the_innermost_optimizer():
     factor = gradjax.rate_factor()
     refused("at the end of the chain", state_of, optax.chain(factor, optax.adam(1.0)))
     close(halved(optax.chain(optax.adam(1.0), factor)), -0.5, 1e-4)
+    refused("Keep only the last one", state_of, optax.chain(SGD, factor, factor))
+    close(halved(optax.chain(SGD, factor)), -1.5)
     refused(
         "that optax.contrib.schedule_free", state_of, optax.chain(without_schedule(SGD), factor), G
     )

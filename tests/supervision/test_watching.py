@@ -51,6 +51,12 @@ def test_a_row_holds_the_metrics_the_loss_and_the_probe():
     assert {type(value) for value in row.values()} == {int, float, bool}
 
 
+def test_the_keys_of_a_nested_probe_are_joined():
+    step = supervised(probe=lambda state, target: {"held_out": {"weight": state.params["w"][0]}})
+    train(step, new_state(), TARGETS[:4])
+    close(step.history[0]["held_out/weight"], weight_after(TARGETS[:3]))
+
+
 @pytest.mark.parametrize(
     ("outputs", "keys"),
     [
