@@ -55,7 +55,8 @@ def monitor(
             By default a short line goes to the logger `gradjax`, at the level `INFO`.
         every: The number of calls from one regular log to the next.
         stop: Whether a diverged run ends with `jax.errors.JaxRuntimeError`, which carries the text
-            of `explain`. Every process raises it, and a state that was donated is lost.
+            of `explain`. Every process raises it, and a state that was donated is lost. Under
+            `supervise`, which rolls back such a run, it must be false.
 
     Examples:
         >>> def log(step, metrics):

@@ -73,8 +73,7 @@ class Signature:
         named = {}
         unnamed = {}
         for path, leaf in named_leaves(self._as_tuple(result)[self.returned :]):
-            is_number = isinstance(leaf, (int, float)) or hasattr(leaf, "dtype")
-            if not is_number or np.shape(leaf) not in ((), members) or _is_unreal(leaf):
+            if not _is_real(leaf) or np.shape(leaf) not in ((), members):
                 continue
             if words := tuple(word for word in path if not word.isdecimal()):
                 named[name_of(path[path.index(words[0]) :])] = leaf
@@ -88,16 +87,18 @@ class Signature:
 
 
 def _holds(new: Tree, old: Tree) -> bool:
-    """Whether `new` has a leaf at the path and of the shape of each one in `old`."""
+    """Whether `new` has a like leaf for each one in `old`. An argument without any is no state."""
 
     def shapes(flat: Flat) -> set[Any]:
-        return set(zip(flat.paths, map(np.shape, flat.leaves), strict=True))
+        named = zip(flat.paths, flat.leaves, strict=True)
+        return {(path, np.shape(leaf), _is_real(leaf)) for path, leaf in named}
 
-    return shapes(Flat(tuple(new))) >= shapes(Flat(old))
+    wanted = shapes(Flat(old))
+    return shapes(Flat(tuple(new))) >= wanted and bool(wanted or not old)
 
 
-def _is_unreal(leaf: Any) -> bool:
-    """Whether the leaf is a random key, a text or the like."""
-    kinds = (np.floating, np.integer, np.bool_)
-    dtype = getattr(leaf, "dtype", float)
-    return not any(jax.dtypes.issubdtype(dtype, kind) for kind in kinds)
+def _is_real(leaf: Any) -> bool:
+    """Whether the leaf holds real numbers, and is no random key, text or the like."""
+    if not hasattr(leaf, "dtype"):
+        return isinstance(leaf, (int, float))
+    return any(jax.dtypes.issubdtype(leaf.dtype, x) for x in (np.floating, np.integer, np.bool_))

@@ -75,7 +75,8 @@ class Form:
             raise ValueError(
                 f"supervise finds no {'parameters' if self.calls else 'guard'} in the state. Use "
                 "gradjax.TrainState, or put gradjax.skip_nonfinite around the optimizer. If the "
-                "step takes the parameters and the optimizer's state apart, pass carried=2."
+                "step takes the parameters and the optimizer's state apart, pass carried=2. NNX "
+                "objects must be arguments of the step, and not be bound to it."
             )
         # Of two networks, one may move in a call that the other's guard drops.
         kept = (Role.PARAMETER, Role.MOMENT) if len(self.calls) == 1 else ()
@@ -121,6 +122,12 @@ class State:
         # A single guard numbers the steps, as in `explain`. Several may each keep another pace.
         step = fewest_attempts if len(self.form.calls) == 1 or self.calls is None else self.calls
         return Counters._make([step, *counts, sizes[0], sizes[1:]])
+
+    @property
+    def model(self) -> tuple[Any, ...]:
+        """What must stay the same for a snapshot to fit: the paths, and the parameters' types."""
+        weights = [self.leaves[place] for place in self.form.parameters]
+        return self.form.paths, [(np.shape(x), getattr(x, "dtype", None)) for x in weights]
 
     def name_of_parameter(self, index: int) -> str:
         """The path of the parameter that has this index in `largest_weights`."""

@@ -8,8 +8,11 @@ import jax
 import numpy as np
 
 from gradjax.core import checks
+from gradjax.core.states import read, walk
+from gradjax.pipeline.pipeline import Pipeline
 from gradjax.reporting.diagnosis import raise_if_diverged
 from gradjax.supervision.evidence import Call, Evidence, Incident
+from gradjax.supervision.pace import Pace
 from gradjax.supervision.signature import Signature
 from gradjax.supervision.state import State
 from gradjax.supervision.watch import Row, Watch
@@ -94,9 +97,7 @@ class Supervised:
         self._watch = watch
         self._signature: Any = None
         self._form: Any = None
-        self._calls = 0
-        self._attempts_per_call = 0
-        self._has_other_steps = False
+        self._pace: Any = None
         self._last_state: tuple[Any, ...] = ()
         self._donated_arguments: set[int] = set()
 
@@ -112,7 +113,7 @@ class Supervised:
         leaves = jax.tree.leaves(self._last_state)
         is_readable = all(x.is_fully_addressable and not x.is_deleted() for x in _arrays(leaves))
         if leaves and is_readable and not self._watch.call.is_reviewed:
-            self._watch.record_drop(State(self._last_state, self._form, self._calls))
+            self._watch.record_drop(State(self._last_state, self._form, self._pace.calls))
             self._watch.raise_any_error()
         return self._watch.evidence.incidents
 
@@ -131,14 +132,15 @@ class Supervised:
         arguments = signature.with_state(arguments, state.parts)
         self._form = state.form
 
-        is_row = (self._calls + 1) % watch.every == 0
+        is_row = (self._pace.calls + 1) % watch.every == 0
+        waits = is_row or watch.call is None or self._pace.has_other_steps
         figures = watch.figures(arguments) if is_row or not watch.first_row else {}
         if state is given:
             self._raise_if_intact(given)
         others = signature.with_state(arguments, (None,) * len(state.parts))
         copies = self._copies(others, is_first)
         result = self._run(arguments, restored=None if state is given else state)
-        self._calls += 1
+        self._pace.advance(state)
         if is_first:
             self._signature = signature = self._checked(signature, arguments, result, state)
             # In the first state, several leaves may have been one array.
@@ -152,8 +154,9 @@ class Supervised:
         kept = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, kept)
         watch.call = Call(signature, kept, state.counters, state.small, scalars, donated)
         self._last_state = signature.state_after(arguments, result)
-        if is_row or is_first or self._has_other_steps:
-            left = State(self._last_state, self._form, self._calls)
+        if waits:
+            left = State(self._last_state, self._form, self._pace.calls)
+            self._pace.settle(left)
             reviewed = watch.review(left, is_row)
             self._last_state = reviewed.parts
             result = signature.result_with(result, reviewed.parts)
@@ -163,18 +166,15 @@ class Supervised:
 
     def _taken_in(self, parts: tuple[Any, ...], is_first: bool) -> State:
         """The state that the caller has passed. If it is of another run, the watch starts anew."""
-        watch = self._watch
-        given = State(parts, self._form, self._calls)
-        if is_first or not watch.is_continued_by(given):
+        given = State(parts, self._form, None if is_first else self._pace.calls)
+        if is_first or not self._pace.is_kept_by(given, self._watch.every):
             given = State(parts, given.form)
             raise_if_diverged(given.tree)
-            watch.start(given)
-            self._calls = given.counters.step
-        elif watch.call:
-            # If the loop also takes steps with another function, a drop might be that function's.
-            # Each call is then looked at as soon as it returns.
-            attempts = given.counters.attempts - watch.call.before.attempts
-            self._has_other_steps |= attempts > self._attempts_per_call
+            self._watch.start(given)
+            self._pace = Pace(given)
+        elif self._pace.notice_other_steps(given) and self._watch.call:
+            # A drop may be the other function's. From now on, each call is looked at as it returns.
+            self._watch.call.is_reviewed = True
         return given
 
     def _run(self, arguments: list[Any], restored: State | None) -> Any:
@@ -206,6 +206,7 @@ class Supervised:
         """Where it can, this checks the step's result before the state is donated."""
         signature = Signature.of(arguments, self._carried)
         state = State(signature.state_in(arguments), None)
+        _check_monitors(state)
         if isinstance(self._train_step, jax.stages.Wrapped) and not state.flat.objects:
             traced = self._train_step.trace(*arguments[:-1], **arguments[-1])
             signature.fitted_to(arguments, traced.out_info)
@@ -218,11 +219,11 @@ class Supervised:
         try:
             signature = signature.fitted_to(arguments, result)
             after = State(signature.state_after(arguments, result), before.form)
-            self._attempts_per_call = after.counters.attempts - before.counters.attempts
-            if not self._attempts_per_call:
+            if after.counters.attempts == before.counters.attempts:
                 raise ValueError(
                     "train_step has left the guard's count as it was. Return the new state, as in "
-                    "`return state.apply_gradients(grads=grads), loss`."
+                    "`return state.apply_gradients(grads=grads), loss`. If another argument comes "
+                    "before the state, such as a graphdef, bind it with functools.partial."
                 )
         except ValueError as error:
             error.add_note("What the step has returned is in this error's attribute `result`.")
@@ -245,6 +246,18 @@ class Supervised:
         """An error waits for the next call if the caller would else lose a state or a rollback."""
         if self._watch.error and (given.flat.objects or not _is_donated(given.leaves)):
             self._watch.raise_any_error()
+
+
+def _check_monitors(state: State) -> None:
+    """Only a train state or an NNX optimizer shows whether its optimizer has a `monitor`."""
+    for node in walk(read(state.tree)):
+        tx = getattr(node.source, "tx", None)
+        monitor = Pipeline.of(tx).monitor if hasattr(tx, "update") else None
+        if monitor and monitor.stop:
+            raise ValueError(
+                "monitor would end a diverged run before supervise can roll it back. Remove "
+                "monitor, whose work supervise does too, or give it stop=False."
+            )
 
 
 def _arrays(tree: Any) -> list[jax.Array]:

@@ -64,7 +64,6 @@ class Watch:
         self.call: Any = None
         self.first_row: Row = {}
         self._first_arguments: list[Any] = []
-        self._paths = state.form.paths
         self._snapshots = Snapshots(self.every, copies=self._max_rollbacks > 0)
         self._snapshots.take(state, self.first_row)
         self._growth = Growth(state.counters, state.counters)
@@ -76,11 +75,6 @@ class Watch:
         self._logged_until: dict[str, float] = {}
         # A model may have parameters of minus infinity on purpose.
         self._known = {own[:3] for own in findings(state.tree) if own.kind.startswith("nonfinite")}
-
-    def is_continued_by(self, state: State) -> bool:
-        """Whether the state belongs to the run so far, and is no earlier one."""
-        is_earlier = self.call and state.counters.attempts < self.call.before.attempts
-        return state.form.paths == self._paths and not is_earlier
 
     def review(self, state: State, is_row: bool) -> State:
         """Looks at the latest call, once. It returns the state to go on with."""

@@ -188,6 +188,31 @@ def test_a_run_that_the_user_has_restored_is_never_taken_forward():
     close(state.params["w"], weight_after([1, 2, 3]))
 
 
+def test_a_later_checkpoint_is_never_taken_back_to_the_run_before_it():
+    checkpoint = train(train_step, new_state(), [np.nan, 5] * 10)
+    step = supervised()
+    train(step, new_state(), [9] * 6)
+    state = train(step, checkpoint, [*BAD, 3])
+    close(state.params["w"], weight_after([5] * 10 + [3]))
+    assert [incident.step for incident in step.incidents] == [21, 22, 23, 23]
+
+
+def test_weights_that_are_loaded_after_a_call_to_compile_outlast_a_rollback():
+    step = supervised()
+    step(new_state(), batch(1))
+    state = train(step, new_state().replace(params={"w": jnp.full(SIZE, 7.0)}), [*BAD, 3])
+    close(state.params["w"], weight_after([3], weight=7))
+
+
+@pytest.mark.parametrize("weights", [np.full(SIZE + 1, 8, "f4"), np.full(SIZE, 8, "f2")])
+def test_parameters_of_another_shape_or_dtype_outlast_a_rollback(weights):
+    step = supervised()
+    state = train(step, new_state(), [1] * 5).replace(params={"w": jnp.array(weights)})
+    state = train(step, state, [*BAD, 4])
+    assert (state.params["w"].shape, state.params["w"].dtype) == (weights.shape, weights.dtype)
+    close(state.params["w"], 7)
+
+
 def test_a_new_optimizer_setting_outlasts_a_rollback():
     step = supervised()
     state = train(step, new_state(), TARGETS[:5]).replace(tx=chain(rate=0.5))

@@ -1,5 +1,6 @@
 """The history, the log, the errors and the memory of a supervised run."""
 
+import functools
 import logging
 import weakref
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import gradjax
 from tests.helpers import close, identical
@@ -15,6 +17,7 @@ from tests.supervision.runs import (
     SIZE,
     batch,
     chain,
+    loss_fn,
     new_state,
     plain_step,
     supervised,
@@ -223,3 +226,57 @@ def test_explain_says_that_it_leaves_out_what_a_rollback_has_undone():
     step = supervised()
     state = train(step, new_state(), [1] * 4 + [np.nan] * 3 + [1] * 5)
     assert "rollback has undone" in gradjax.explain(state, history=step.history)
+
+
+def test_a_monitor_that_would_stop_the_run_is_refused():
+    with pytest.raises(ValueError, match="stop=False"):
+        supervised()(new_state(gradjax.monitor(chain())), batch(1))
+    state = new_state(gradjax.monitor(chain(), stop=False))
+    state = train(supervised(), state, [1, 2, 3, 4, 9, np.nan, np.nan, np.nan, 5])
+    close(state.params["w"], weight_after([1, 2, 3, 4, 5]))
+
+
+def nnx_run():
+    model = nnx.Dict(w=nnx.Param(jnp.zeros(SIZE)))
+    tx = gradjax.skip_nonfinite(chain(), max_consecutive_skips=3)
+    return model, nnx.Optimizer(model, tx, wrt=nnx.Param)
+
+
+def nnx_step(model, optimizer, target):
+    loss, grads = nnx.value_and_grad(lambda model: loss_fn({"w": model.w[...]}, target))(model)
+    optimizer.update(model, grads)
+    return loss
+
+
+def test_a_graphdef_before_the_state_must_be_bound():
+    @jax.jit
+    def split_step(graphdef, state, target):
+        run = nnx.merge(graphdef, state)
+        loss = nnx_step(*run, target)
+        return nnx.state(run), loss
+
+    graphdef, state = nnx.split(nnx_run())
+    with pytest.raises(ValueError, match=r"bind it with functools\.partial"):
+        gradjax.supervise(split_step)(graphdef, state, batch(1))
+    step = gradjax.supervise(functools.partial(split_step, graphdef), every=4)
+    state = train(step, state, [1, 2, 3, 4, 9, np.nan, np.nan, np.nan, 5])
+    close(state[0]["w"][...], weight_after([1, 2, 3, 4, 5]))
+
+
+def test_settings_before_nnx_objects_are_not_taken_for_the_loss():
+    def with_settings(settings, model, optimizer, target):
+        assert settings == "settings"
+        return nnx.jit(nnx_step)(model, optimizer, target)
+
+    with pytest.raises(ValueError, match="carried="):
+        gradjax.supervise(with_settings)("settings", *nnx_run(), batch(1))
+    model, optimizer = nnx_run()
+    step = gradjax.supervise(with_settings, every=4, carried=0)
+    for target in [1, 2, 3, 4, 9, np.nan, np.nan, np.nan, 5]:
+        step("settings", model, optimizer, batch(target))
+    close(model.w[...], weight_after([1, 2, 3, 4, 5]))
+
+
+def test_nnx_objects_that_are_bound_to_the_step_are_refused():
+    with pytest.raises(ValueError, match="must be arguments of the step"):
+        gradjax.supervise(functools.partial(nnx_step, *nnx_run()))(batch(1))
