@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import optax
 from flax import struct
@@ -15,7 +16,7 @@ from gradjax.core.loss_scale import LossScale, scale_growth
 from gradjax.core.optax_states import TRAIN_STATE
 from gradjax.core.registry import declare
 from gradjax.core.sharding.layout import Layout
-from gradjax.core.trees import Tree
+from gradjax.core.trees import Tree, is_key
 from gradjax.pipeline.branching import conform, select
 from gradjax.pipeline.call import Call
 from gradjax.pipeline.guard import Guard, GuardState
@@ -114,8 +115,9 @@ class TrainState(train_state.TrainState):
         | kept by `accumulate` | stay | move |
         | dropped, as an overflow or a spike | stay | stay |
 
-        In a field, a module also stays if one of its values would stop being finite. Set what must
-        always advance with `replace`.
+        In a field, a module also stays if one of its values would stop being finite. A random key
+        always moves, or the noise that made a step overflow would be drawn again for ever. Set
+        anything else that must always advance with `replace`.
 
         Args:
             grads: Unscaled, as `value_and_grad` returns them.
@@ -139,7 +141,7 @@ class TrainState(train_state.TrainState):
             new = keep_finite(
                 conform(value, old, name), old, pipeline.layout.model_axes(call.grads)
             )
-            fields[name] = select(stages.dropped, old, new)
+            fields[name] = select(stages.dropped, jax.tree.map(_new_if_key, new, old), new)
         return self.replace(
             step=optax.safe_increment(self.step),
             params=fp8.joined(self.params, trained, fp8_leaves),
@@ -181,6 +183,11 @@ declare(
     parts=GUARD.parts,
     param_shaped=TRAIN_STATE.param_shaped,
 )
+
+
+def _new_if_key(new: Any, old: Any) -> Any:
+    is_raw_key = jnp.shape(new)[-1:] == (2,) and new.dtype == jnp.uint32
+    return new if is_key(new) or is_raw_key else old
 
 
 def pipeline_of(state: TrainState) -> Pipeline:

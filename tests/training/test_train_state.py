@@ -137,6 +137,15 @@ def test_gradients_that_missed_the_loss_scale_are_refused():
         state.apply_gradients(grads=grads, stats=stats)
 
 
+@pytest.mark.parametrize("new_key", [jax.random.key, jax.random.PRNGKey])
+def test_a_random_key_moves_on_a_dropped_step(new_key):
+    state = start(batch_stats={"key": new_key(0), "counts": jnp.zeros(2, int)})
+    fields = {"key": new_key(1), "counts": jnp.ones(2, int)}
+    after = apply(state, grads=NAN, batch_stats=fields).batch_stats
+    assert jnp.all(after["key"] == new_key(1))
+    assert after["counts"].tolist() == [0, 0]
+
+
 def test_bad_fields():
     with pytest.raises(TypeError, match=r"(?s)no field 'rng'.*subclass"):
         start(rng=0)
