@@ -23,27 +23,29 @@ class Snapshot(NamedTuple):
 class Snapshots:
     """A few snapshots, oldest first. The older they are, the further they lie apart."""
 
-    def __init__(self, every: int, copies: bool) -> None:
+    def __init__(self, copies: bool) -> None:
         self.kept: list[Snapshot] = []
-        self._every = every
         self._copies = copies
 
-    def take(self, state: State, row: dict[str, Any]) -> None:
-        """Adds the state. Another one goes first, so that the host never holds one too many."""
+    def take(self, state: State, row: dict[str, Any], row_steps: int) -> None:
+        """Adds the state. Another one goes first, so that the host never holds one too many.
+
+        `row_steps` is the number of steps from one row to the next.
+        """
         step = state.counters.step
         if len(self.kept) == _MOST_SNAPSHOTS:
-            del self.kept[self._least_needed(step)]
+            del self.kept[self._least_needed(step, row_steps)]
         leaves = list(map(to_host, state.leaves)) if self._copies else []
         self.kept.append(Snapshot(step, row, leaves))
 
-    def _least_needed(self, step: int) -> int:
+    def _least_needed(self, step: int, row_steps: int) -> int:
         """The index of the snapshot to give up for one at this step."""
         ages = [step - own.step for own in self.kept] + [0]
-        reach = _REACH * self._every
+        reach = _REACH * row_steps
         if ages[1] >= reach:
             return 0
         # Without its snapshot, a rollback would go back this many times further than it must.
-        gaps = {i: ages[i - 1] / (ages[i + 1] + self._every) for i in range(1, len(self.kept))}
+        gaps = {i: ages[i - 1] / (ages[i + 1] + row_steps) for i in range(1, len(self.kept))}
         # The first that lies `reach` after the oldest is kept, to take the place of that one later.
         successor = next((i for i in gaps if ages[0] - ages[i] >= reach), None)
         return min(gaps.keys() - {successor}, key=gaps.__getitem__)

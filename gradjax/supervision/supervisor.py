@@ -1,7 +1,8 @@
 """The supervised step, which stands between the user's loop and the user's step."""
 
+import contextlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -139,7 +140,9 @@ class Supervised:
             self._raise_if_intact(given)
         others = signature.with_state(arguments, (None,) * len(state.parts))
         copies = self._copies(others, is_first)
-        result = self._run(arguments, restored=None if state is given else state)
+        self._last_state = () if state is given else state.parts
+        with self._handing_over():
+            result = self._train_step(*arguments[:-1], **arguments[-1])
         self._pace.advance(state)
         if is_first:
             self._signature = signature = self._checked(signature, arguments, result, state)
@@ -155,9 +158,10 @@ class Supervised:
         watch.call = Call(signature, kept, state.counters, state.small, scalars, donated)
         self._last_state = signature.state_after(arguments, result)
         if waits:
-            left = State(self._last_state, self._form, self._pace.calls)
-            self._pace.settle(left)
-            reviewed = watch.review(left, is_row)
+            with self._handing_over():
+                left = State(self._last_state, self._form, self._pace.calls)
+                self._pace.settle(left)
+                reviewed = watch.review(left, is_row)
             self._last_state = reviewed.parts
             result = signature.result_with(result, reviewed.parts)
             if state is given and reviewed is left:
@@ -177,16 +181,15 @@ class Supervised:
             self._watch.call.is_reviewed = True
         return given
 
-    def _run(self, arguments: list[Any], restored: State | None) -> Any:
-        """Calls the step. If that fails just after a rollback, the error carries the new state."""
+    @contextlib.contextmanager
+    def _handing_over(self) -> Iterator[None]:
+        """Lets an error, or an interrupt, carry a state that the caller has not received yet."""
         try:
-            return self._train_step(*arguments[:-1], **arguments[-1])
-        except Exception as error:
-            if restored is not None:
-                error.add_note(
-                    "The run was rolled back. Go on from this error's attribute `state`."
-                )
-                vars(error)["state"] = restored.tree
+            yield
+        except BaseException as error:
+            if parts := self._last_state:
+                error.add_note("The run's latest state is in this error's attribute `state`.")
+                vars(error)["state"] = parts[0] if len(parts) == 1 else parts
             raise
 
     def _by_position(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -195,7 +198,8 @@ class Supervised:
         if any(issubclass(cls, jax.core.Tracer) for cls in classes):
             raise ValueError(
                 "The function from supervise runs on the host, and cannot stand inside jit, scan "
-                "or vmap. Put those inside, as in gradjax.supervise(jax.jit(train_step))."
+                "or vmap. Put those inside, as in gradjax.supervise(jax.jit(train_step)). Give "
+                "check_numerics the step itself."
             )
         if not kwargs:
             return [*args, {}]

@@ -64,8 +64,8 @@ class Watch:
         self.call: Any = None
         self.first_row: Row = {}
         self._first_arguments: list[Any] = []
-        self._snapshots = Snapshots(self.every, copies=self._max_rollbacks > 0)
-        self._snapshots.take(state, self.first_row)
+        self._snapshots = Snapshots(copies=self._max_rollbacks > 0)
+        self._snapshots.take(state, self.first_row, self.every)
         self._growth = Growth(state.counters, state.counters)
         self._rollbacks = 0
         self._healthy_from = 0
@@ -112,7 +112,7 @@ class Watch:
         if trouble:
             state = self._rolled_back(state, trouble)
         elif is_row and not is_dropped and not state.counters.streak:
-            self._snapshots.take(state, row)
+            self._snapshots.take(state, row, self._row_steps(state))
             if state.counters.step >= self._healthy_from:
                 self._rollbacks = 0
         if is_row:
@@ -132,7 +132,7 @@ class Watch:
         texts = [own.text for own in findings(state.tree) if own.kind == kind]
         text = "\n".join([f"Step {state.counters.step} was dropped.", *texts])
         text = re.sub("run that step.*check_numerics.*", _REPLAY, text)
-        self._warn(kind, text, until=state.counters.step + self.every)
+        self._warn(kind, text, until=state.counters.step + self._row_steps(state))
         self._notify("on_incident", self.evidence.record(kind, text, call, state))
 
     def figures(self, arguments: list[Any]) -> Mapping[str, Any]:
@@ -160,6 +160,10 @@ class Watch:
     def _row(self, state: State) -> Row:
         values = {**metrics(state.tree), **self.call.scalars, "step": state.counters.step}
         return {key: _number(value) for key, value in values.items()}
+
+    def _row_steps(self, state: State) -> int:
+        """The steps from one row to the next. A call with a `scan` inside takes several."""
+        return self.every * max(state.counters.step - self.call.before.step, 1)
 
     def _findings(self, state: State, row: Row) -> list[Finding]:
         """The findings on the state and on the history, which ends in this row."""
@@ -213,10 +217,10 @@ class Watch:
         self._leave_behind(target)
         self._notify("on_incident", self.evidence.record("rollback", text, self.call, state))
         self._rollbacks += 1
-        self._healthy_from = 2 * step - target + _HEALTHY_ROWS * self.every
+        self._healthy_from = 2 * step - target + _HEALTHY_ROWS * self._row_steps(state)
         if trouble.is_slow:
             start = self._snapshots.kept[-1]._replace(leaves=[])
-            self._probation = start, step + _PROBATION_ROWS * self.every
+            self._probation = start, step + _PROBATION_ROWS * self._row_steps(state)
         self._has_moved = False
         self._logged_until.clear()
         restored = self._snapshots.restored(state, divisor, self.call.donated)
@@ -229,7 +233,7 @@ class Watch:
         lines = [
             f"The run has stopped after step {state.counters.step}, because its trouble has "
             f"outlasted {self._rollbacks} rollbacks (max_rollbacks).",
-            *(line for line in trouble.text.splitlines() if line not in text),
+            *(line for line in trouble.text.splitlines() if line.partition(": ")[0] not in text),
             text,
         ]
         if not state.form.rate_factors and self._has_moved:

@@ -333,12 +333,29 @@ def test_a_sweep_goes_back_only_once_all_members_have_diverged():
 
 
 def test_the_snapshots_of_a_long_run_reach_back_100_to_200_rows():
-    snapshots = Snapshots(every=1, copies=False)
+    snapshots = Snapshots(copies=False)
     for row in range(2000):
-        snapshots.take(SimpleNamespace(counters=SimpleNamespace(step=row)), {})
+        snapshots.take(SimpleNamespace(counters=SimpleNamespace(step=row)), {}, row_steps=1)
         ages = [row - own.step for own in snapshots.kept]
         assert min(row, 100) <= ages[0] <= 200
         assert len(ages) <= 4
+
+
+def test_the_snapshots_reach_as_many_rows_back_if_each_call_takes_many_steps():
+    @jax.jit
+    def many_steps(state):
+        return jax.lax.scan(plain_step, state, np.ones((200, 4), np.float32))[0]
+
+    def probe(state):
+        return {"attention_logit/key": sizes[state.step // 200]}
+
+    sizes = [1] * 10 + [40, 50, 60, 70, 80, 90, 200, 200]
+    step = gradjax.supervise(many_steps, probe, every=1)
+    state = new_state()
+    for _ in range(17):
+        state = step(state)
+    assert rollbacks(step) == [17 * 200]
+    assert state.step <= 10 * 200
 
 
 def test_the_history_shows_logits_that_grew_before_its_first_row():

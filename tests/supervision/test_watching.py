@@ -280,3 +280,12 @@ def test_settings_before_nnx_objects_are_not_taken_for_the_loss():
 def test_nnx_objects_that_are_bound_to_the_step_are_refused():
     with pytest.raises(ValueError, match="must be arguments of the step"):
         gradjax.supervise(functools.partial(nnx_step, *nnx_run()))(batch(1))
+
+
+def test_an_interrupt_during_a_row_hands_over_the_state():
+    def interrupt(number, row):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt, match="attribute `state`") as error:
+        train(supervised(log=interrupt), new_state(), [1, 2, 3, 4])
+    close(error.value.state.params["w"], weight_after([1, 2, 3, 4]))
