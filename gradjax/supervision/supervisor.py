@@ -114,7 +114,8 @@ class Supervised:
         leaves = jax.tree.leaves(self._last_state)
         is_readable = all(x.is_fully_addressable and not x.is_deleted() for x in _arrays(leaves))
         if leaves and is_readable and not self._watch.call.is_reviewed:
-            self._watch.record_drop(State(self._last_state, self._form, self._pace.calls))
+            with jax.transfer_guard("allow"):
+                self._watch.record_drop(State(self._last_state, self._form, self._pace.calls))
             self._watch.raise_any_error()
         return self._watch.evidence.incidents
 
@@ -126,10 +127,11 @@ class Supervised:
         arguments = self._by_position(args, kwargs)
         is_first = self._signature is None
         signature = self._signature or self._first_signature(arguments)
-        given = self._taken_in(signature.state_in(arguments), is_first)
-
-        # The last call is looked at only now, so that the loop could load this batch meanwhile.
-        state = watch.review(given, is_row=False)
+        # The user's transfer guard is meant for the step, and must not stop a rollback.
+        with jax.transfer_guard("allow"):
+            given = self._taken_in(signature.state_in(arguments), is_first)
+            # The last call is looked at only now, so that the loop could load this batch meanwhile.
+            state = watch.review(given, is_row=False)
         arguments = signature.with_state(arguments, state.parts)
         self._form = state.form
 
@@ -158,7 +160,7 @@ class Supervised:
         watch.call = Call(signature, kept, state.counters, state.small, scalars, donated)
         self._last_state = signature.state_after(arguments, result)
         if waits:
-            with self._handing_over():
+            with self._handing_over(), jax.transfer_guard("allow"):
                 left = State(self._last_state, self._form, self._pace.calls)
                 self._pace.settle(left)
                 reviewed = watch.review(left, is_row)
@@ -216,6 +218,7 @@ class Supervised:
             signature.fitted_to(arguments, traced.out_info)
         return signature
 
+    @jax.transfer_guard("allow")
     def _checked(
         self, signature: Signature, arguments: list[Any], result: Any, before: State
     ) -> Signature:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from gradjax.core.sharding.types import on_host
@@ -135,6 +136,7 @@ class Watch:
         self._warn(kind, text, until=state.counters.step + self._row_steps(state))
         self._notify("on_incident", self.evidence.record(kind, text, call, state))
 
+    @jax.transfer_guard("allow")
     def figures(self, arguments: list[Any]) -> Mapping[str, Any]:
         """What the probe gives for these arguments, of which the last holds the keywords."""
         probe = self._functions.get("probe", lambda *args, **kwargs: {})

@@ -50,6 +50,19 @@ def test_a_diverged_run_goes_back_and_keeps_its_rate(shift):
     assert gradjax.findings(state, history=step.history) == []
 
 
+def test_a_transfer_guard_applies_to_the_step_and_not_to_a_rollback():
+    step = supervised()
+    state = new_state()
+    batches = jax.device_put(list(map(batch, [*TARGETS, np.nan])))
+    with jax.transfer_guard("disallow"):
+        for target in batches:
+            state, _ = step(state, target)
+        assert kinds(step)[-2:] == [(8, "rollback"), (11, "overflow")]
+        with pytest.raises(jax.errors.JaxRuntimeError, match="Disallowed host-to-device"):
+            step(state, batch(1))
+    close(state.params["w"], EXPECTED)
+
+
 def test_a_divergence_that_comes_back_lowers_the_rate_for_good():
     step = supervised()
     state = train(step, new_state(), [*TARGETS[:-1], *BAD, 7])
