@@ -1,3 +1,5 @@
+import inspect
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -145,6 +147,10 @@ def test_normalizers_in_scanned_layers():
     close(layers.balance.square_avg[...], [1, 32])
 
 
+@pytest.mark.skipif(
+    "graph" not in inspect.signature(nnx.Optimizer.__init__).parameters,
+    reason="Before Flax 0.12.8 an optimizer has no mode of traversal.",
+)
 def test_apply_gradients_goes_by_the_optimizers_mode_of_traversal():
     model = nnx.Dict(w=nnx.Param(jnp.zeros(())))
     model.tied = model.w
