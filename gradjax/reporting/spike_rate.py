@@ -33,15 +33,17 @@ def frequent_spikes(history: History, watches_loss: bool, has_cause: bool) -> Fi
         return (spikes[-1] - spikes[index]) / max(*elapsed, 1)
 
     start = _onset(spikes - spikes[0], batches - batches[0])
-    last_third = start + (len(rows) - start) * 2 // 3
+    last_third = start + (len(rows) - 1 - start) * 2 // 3
     count = spikes[-1] - spikes[start]
     share = share_from(start)
     if count < _FEWEST_SPIKES or min(share, share_from(last_third)) < _FREQUENT_SHARE:
         return None
-    text = (
-        f"Spikes have been frequent since about {history.when(rows[start])}: skip_spikes "
-        f"has dropped {count:.0f} batches since then, which is {share:.0%} of them."
-    )
+    when = history.when(rows[start])
+    if start:
+        text = f"Spikes have been frequent since about {when}: "
+    else:
+        text = f"Spikes have been frequent, with no clear onset after {when}: "
+    text += f"skip_spikes has dropped {count:.0f} batches since then, which is {share:.0%} of them."
     if not has_cause:
         text += (
             " So many are seldom bad examples. Lower the learning rate, or look at what changed in "
@@ -54,7 +56,8 @@ def frequent_spikes(history: History, watches_loss: bool, has_cause: bool) -> Fi
             "\nThe history has fewer rows than the run has steps. If it has gaps, that share may "
             "be far too high: give it the key 'step', with the number of calls so far."
         )
-    return Finding("frequent_spikes", history.step_at(rows[start]), (), text)
+    onset = history.step_at(rows[start]) if start else None
+    return Finding("frequent_spikes", onset, (), text)
 
 
 def _onset(spikes: np.ndarray, batches: np.ndarray) -> int:

@@ -250,9 +250,25 @@ def test_frequent_spikes_are_dated(gap, start, every):
     text = gradjax.explain(state_of(), history=rows_of(history, every))
     if gap == 150:
         assert text == HEALTHY
+    elif start == 0:
+        assert re.match("Spikes have been frequent, with no clear onset.* 8% ", text)
     else:
         found = re.match(r"Spikes have been frequent since about step (\d+).* 8% ", text)
         assert abs(int(found[1]) - start) < 25
+
+
+@pytest.mark.parametrize(
+    ("length", "start", "gap", "every", "onset"),
+    [(300, 70, 20, 10, None), (200, 100, 15, 50, 100), (400, 200, 12, 200, 200)],
+)
+def test_a_few_rows_show_frequent_spikes_and_no_false_onset(length, start, gap, every, onset):
+    steps = np.arange(length + 1)
+    dropped = (steps % gap == 0) & (start < steps)
+    history = {"step": steps, "dropped": dropped, "spikes": dropped.cumsum()}
+    logged = {key: series[::every] for key, series in history.items()}
+    (finding,) = gradjax.findings(state_of(), history=logged)
+    assert (finding.kind, finding.step) == ("frequent_spikes", onset)
+    assert ("no clear onset" in finding.text) == (onset is None)
 
 
 def test_rows_without_the_key_step_are_not_taken_for_steps():
@@ -265,7 +281,7 @@ def test_rows_without_the_key_step_are_not_taken_for_steps():
         return gradjax.explain(state, history=rows_of(history)[rows])
 
     assert text_of(101, rows=np.s_[::10]) == HEALTHY
-    assert re.search("since about row 1 of.* 8% (?s:.*)key 'step'", text_of(13, rows=np.s_[::10]))
+    assert re.search("onset after row 1 of.* 8% (?s:.*)key 'step'", text_of(13, rows=np.s_[::10]))
     assert " 8% " in text_of(13, rows=np.s_[-500:])
     assert "key 'step'" not in text_of(13)
     found = re.match(r"The loss .* row (\d+) of the history", text_of(101, 2 * RAMP, np.s_[::10]))
@@ -295,10 +311,12 @@ def test_a_steady_rate_of_spikes_is_seldom_given_an_onset():
     def onset(seed):
         dropped = np.random.default_rng(seed).random(2000) < 0.06
         history = {"loss": losses(0), "dropped": dropped, "spikes": dropped.cumsum()}
-        return int(re.search(r"about step (\d+)", gradjax.explain(state, history=history))[1])
+        (finding,) = gradjax.findings(state, history=history)
+        assert finding.kind == "frequent_spikes"
+        return finding.step
 
     state = state_of()
-    assert sum(onset(seed) == 1 for seed in range(20)) >= 18
+    assert sum(onset(seed) is None for seed in range(20)) >= 18
 
 
 def test_many_spikes_are_not_blamed_on_an_example():
