@@ -121,15 +121,16 @@ def test_the_history_and_the_copies_are_bounded(monkeypatch):
 
 @pytest.mark.parametrize("inner", [train_step, jax.jit(plain_step)])
 def test_the_device_holds_one_state(inner):
-    def count():
-        return sum(array.size == SIZE for array in jax.live_arrays())
+    def count(arrays):
+        return sum(array.size == SIZE for array in arrays)
 
-    before = count()
+    # Holding these keeps the collector from freeing what other tests have left behind.
+    earlier = jax.live_arrays()
     step = gradjax.supervise(inner, every=2)
     state = new_state()
     for target in [1, 1, 1, np.nan, np.nan, np.nan, 1, 1]:
         state, _ = step(state, batch(target))
-        assert count() == before + 1
+        assert count(jax.live_arrays()) == count(earlier) + 1
 
 
 def test_a_state_without_a_guard_or_without_parameters_is_refused():
