@@ -46,8 +46,9 @@ def frequent_spikes(history: History, watches_loss: bool, has_cause: bool) -> Fi
     text += f"skip_spikes has dropped {count:.0f} batches since then, which is {share:.0%} of them."
     if not has_cause:
         text += (
-            " So many are seldom bad examples. Lower the learning rate, or look at what changed in "
-            "the data then."
+            " So many are seldom bad examples. If only a few batches have much of a gradient, as "
+            "under sparse rewards, these are the ones to learn from: clip in place of skip_spikes. "
+            "Otherwise lower the learning rate, or look at what has changed in the data."
         )
         if watches_loss:
             text += " If the loss is noisy by nature, do not pass it as value=."
