@@ -1,5 +1,6 @@
 import gc
 import importlib.util
+import logging
 import os
 
 import jax
@@ -42,3 +43,10 @@ def pytest_sessionfinish():
 @pytest.fixture(autouse=True)
 def _names_for_docstrings(doctest_namespace):
     doctest_namespace.update(gradjax=gradjax, jax=jax, jnp=jnp, optax=optax)
+
+
+@pytest.fixture(autouse=True)
+def _usual_log_level():
+    """Some examples set the logger's level, which would hide warnings from later tests."""
+    yield
+    logging.getLogger("gradjax").setLevel(logging.NOTSET)
