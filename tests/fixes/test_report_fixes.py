@@ -3,7 +3,6 @@ import contextlib
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
 import gradjax
@@ -51,25 +50,6 @@ def test_a_diagnosis_gets_a_state_with_a_guard_outside_jit():
         with pytest.raises(FloatingPointError, match="Training diverged"):
             gradjax.raise_if_diverged(state)
         assert not gradjax.metrics(gradjax.reset_guard(state))["diverged"]
-
-
-def test_a_run_with_sparse_rewards_clips_in_place_of_skipping_spikes():
-    def trained(tx):
-        def call(state, grad):
-            state = state.apply_gradients(grads=grad)
-            return state, {"step": state.step, **gradjax.metrics(state)}
-
-        return jax.lax.scan(call, state_of(tx), jnp.float32(grads))
-
-    # From step 128 on, one batch in 16 has a reward. The others have only a small KL term.
-    grads = np.full(400, 2.0**-10)
-    grads[127::16] = 2.0
-    state, history = trained(gradjax.skip_spikes(SGD))
-    assert "clip in place of skip_spikes" in gradjax.explain(state, history=history)
-
-    state, history = trained(optax.chain(gradjax.clip_by_global_norm(1.0), SGD))
-    close(state.params, -np.minimum(grads, 1).sum())
-    assert gradjax.findings(state, history=history) == []
 
 
 def test_the_plain_metric_tells_whether_any_of_several_runs_has_diverged():

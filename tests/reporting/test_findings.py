@@ -105,6 +105,19 @@ def test_frequent_spikes_are_dated_and_a_cause_outranks_them():
     assert "example" not in gradjax.explain(state, history=history)
 
 
+def test_a_run_with_sparse_rewards_clips_in_place_of_skipping_spikes():
+    # From step 128 on, one batch in 16 has a reward. The others have only a small KL term.
+    grads = np.full(400, 2.0**-10)
+    grads[127::16] = 2.0
+    sgd = optax.sgd(1.0)
+    state, history = trained(gradjax.skip_spikes(sgd), grads)
+    assert "clip in place of skip_spikes" in gradjax.explain(state, history=history)
+
+    state, history = trained(optax.chain(gradjax.clip_by_global_norm(1.0), sgd), grads)
+    close(state.params["w"], -np.minimum(grads, 1).sum())
+    assert gradjax.findings(state, history=history) == []
+
+
 def test_a_history_that_was_given_is_not_asked_for():
     state, history = spiky(range(100, 1000, 75))
     text = gradjax.explain(state, history=history)
